@@ -1,0 +1,8 @@
+"""A Kubernetes CNI node agent for Istio meshes.
+
+The command line is the interface. Every package below this one is private and may change in any release.
+"""
+
+__all__ = ["__version__"]
+
+__version__ = "0.1.0"

@@ -1,0 +1,119 @@
+"""The little that we keep of a pod, read from the API's JSON or from a manifest."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+SIDECAR_STATUS = "sidecar.istio.io/status"
+_MIRROR = "kubernetes.io/config.mirror"
+_PROXY_VARIABLES = frozenset({"DISABLE_ENVOY", "INVALID_DROP", "ISTIO_DUAL_STACK", "ISTIO_META_DNS_CAPTURE"})
+
+
+@dataclass(frozen=True, slots=True)
+class Proxy:
+    """The `istio-proxy` container."""
+
+    args: tuple[str, ...] = ()
+    """The first two, which tell a sidecar from a gateway."""
+    env: Mapping[str, str] = field(default_factory=dict)
+    """Literal values of the variables that bear on capture."""
+    run_as_user: int | None = None
+    run_as_group: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class InitFailure:
+    """An init container that ended once, was restarted and has not succeeded since."""
+
+    container: str
+    exit_code: int
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    namespace: str
+    name: str
+    uid: str = ""
+    runtime_uid: str = ""
+    """The UID that the container runtime knows. It differs from `uid` only for a static pod."""
+    resource_version: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    annotations: Mapping[str, str] = field(default_factory=dict)
+    """Istio's annotations. The value of the sidecar status, which is long and never read, is dropped."""
+    service_account: str = ""
+    host_network: bool = False
+    host_users: bool = True
+    has_istio_init: bool = False
+    proxy: Proxy | None = None
+    phase: str = ""
+    deleting: bool = False
+    ips: tuple[str, ...] = ()
+    init_failures: tuple[InitFailure, ...] = ()
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def terminal(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+
+def read_pod(raw: Mapping[str, Any], *, also_keep: str = "") -> Pod:
+    """Reduce a Pod object to a record. `also_keep` names one more annotation to retain."""
+    meta, spec, status = (raw.get(part) or {} for part in ("metadata", "spec", "status"))
+    annotations = meta.get("annotations") or {}
+    containers = {
+        c.get("name"): c for c in (*(spec.get("initContainers") or ()), *(spec.get("containers") or ()))
+    }
+    ips = [entry["ip"] for entry in status.get("podIPs") or ()] or [status.get("podIP")]
+    return Pod(
+        namespace=sys.intern(meta.get("namespace") or "default"),
+        name=meta.get("name") or "",
+        uid=meta.get("uid") or "",
+        runtime_uid=annotations.get(_MIRROR) or meta.get("uid") or "",
+        resource_version=meta.get("resourceVersion") or "",
+        labels={sys.intern(key): value for key, value in (meta.get("labels") or {}).items()},
+        annotations={
+            sys.intern(key): "" if key == SIDECAR_STATUS else value
+            for key, value in annotations.items()
+            if key.partition("/")[0].endswith("istio.io") or key == also_keep
+        },
+        service_account=sys.intern(spec.get("serviceAccountName") or ""),
+        host_network=bool(spec.get("hostNetwork")),
+        host_users=spec.get("hostUsers") is not False,
+        has_istio_init="istio-init" in containers,
+        proxy=_read_proxy(containers["istio-proxy"]) if "istio-proxy" in containers else None,
+        phase=sys.intern(status.get("phase") or ""),
+        deleting=bool(meta.get("deletionTimestamp")),
+        ips=tuple(ip for ip in ips if ip),
+        init_failures=tuple(
+            failure
+            for entry in status.get("initContainerStatuses") or ()
+            if (failure := _read_failure(entry))
+        ),
+    )
+
+
+def _read_proxy(container: Mapping[str, Any]) -> Proxy:
+    security = container.get("securityContext") or {}
+    return Proxy(
+        args=tuple((container.get("args") or ())[:2]),
+        env={
+            entry["name"]: entry["value"]
+            for entry in container.get("env") or ()
+            if entry.get("name") in _PROXY_VARIABLES and "value" in entry
+        },
+        run_as_user=security.get("runAsUser"),
+        run_as_group=security.get("runAsGroup"),
+    )
+
+
+def _read_failure(status: Mapping[str, Any]) -> InitFailure | None:
+    now = (status.get("state") or {}).get("terminated")
+    before = (status.get("lastState") or {}).get("terminated")
+    if before is None or (now and (now.get("exitCode") == 0 or now.get("reason") == "Completed")):
+        return None
+    return InitFailure(status["name"], before.get("exitCode", 0), (before.get("message") or "").strip())

@@ -1,0 +1,1 @@
+"""From a pod to a policy, to rules, to the pod's network namespace."""

@@ -1,0 +1,1 @@
+"""Liveness, readiness, metrics and the HTTP server that exposes them."""
