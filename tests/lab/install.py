@@ -1,0 +1,131 @@
+"""Install the programs that the tests need. What cannot be installed is named, and its tests skip."""
+
+import asyncio
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.lab import needs
+
+KUBERNETES = "1.34"
+
+# Each package, and one program or file that shows it is there.
+CONDA_PACKAGES = {
+    "etcd": "etcd",
+    f"kubernetes-server={KUBERNETES}": "kube-apiserver",
+    f"kubernetes-node={KUBERNETES}": "kubelet",
+    f"kubernetes-client={KUBERNETES}": "kubectl",
+    "kubernetes-helm=4": "helm",
+    "cni": "cnitool",
+}
+DEBIAN_PACKAGES = {
+    "buildah": "buildah",
+    "busybox-static": "/usr/share/doc/busybox-static",
+    "conntrack": "conntrack",
+    "containerd": "containerd",
+    "containernetworking-plugins": str(needs.REFERENCE_PLUGINS / "bridge"),
+    "gcc": "gcc",
+    "iproute2": "ip",
+    "ipset": "ipset",
+    "iptables": "iptables",
+    "libc6-dev": "/usr/include/stdio.h",
+    "mmdebstrap": "mmdebstrap",
+    "nftables": "nft",
+    "openssl": "openssl",
+    "runc": "runc",
+    "util-linux": "setpriv",
+}
+SERVICE_POLICY = Path("/usr/sbin/policy-rc.d")
+
+
+class CannotInstall(Exception):
+    pass
+
+
+def missing_conda_packages():
+    return [name for name, sign in CONDA_PACKAGES.items() if not (needs.TOOLS / "bin" / sign).exists()]
+
+
+def missing_debian_packages():
+    def present(sign):
+        return Path(sign).exists() if sign.startswith("/") else shutil.which(sign, path=needs.SEARCH_PATH)
+
+    return [name for name, sign in DEBIAN_PACKAGES.items() if not present(sign)]
+
+
+def install_conda_packages(_missing):
+    """Solve for the whole set, so that the versions agree."""
+    if micromamba := shutil.which("micromamba"):
+        verb = "install" if (needs.TOOLS / "conda-meta").is_dir() else "create"
+        channel = ["--override-channels", "--channel", "conda-forge"]
+        _run(micromamba, verb, "--yes", "--quiet", "--prefix", needs.TOOLS, *channel, *CONDA_PACKAGES)
+        return
+    try:
+        asyncio.run(_install_with_rattler())
+    except Exception as error:  # its errors share no base class
+        raise CannotInstall(f"py-rattler: {error}") from error
+
+
+async def _install_with_rattler():
+    import rattler
+
+    machine = rattler.VirtualPackage.detect()
+    records = await rattler.solve(["conda-forge"], list(CONDA_PACKAGES), virtual_packages=machine)
+    await rattler.install(records, needs.TOOLS, show_progress=False)
+
+
+def install_debian_packages(missing):
+    if not shutil.which("apt-get"):
+        raise CannotInstall("this machine has no apt-get")
+    if os.geteuid() != 0:
+        raise CannotInstall("that needs root")
+    apt = ["apt-get", "--quiet", "--yes", "-o", "DPkg::Lock::Timeout=120"]
+    _run(*apt, "update", check=False)  # one broken source must not hide the others
+    with _services_held():
+        _run(*apt, "install", "--no-install-recommends", "--no-remove", *missing)
+
+
+@contextmanager
+def _services_held():
+    """Debian starts containerd on installation unless a policy forbids it. A machine's own policy stays."""
+    if SERVICE_POLICY.exists():
+        yield
+        return
+    SERVICE_POLICY.write_text("#!/bin/sh\nexit 101\n")
+    try:
+        SERVICE_POLICY.chmod(0o755)
+        yield
+    finally:
+        SERVICE_POLICY.unlink()
+
+
+def _run(*command, check=True):
+    environment = {**os.environ, "DEBIAN_FRONTEND": "noninteractive", "PATH": needs.SEARCH_PATH}
+    done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if check and done.returncode != 0:
+        raise CannotInstall((done.stderr or done.stdout).strip()[-2000:])
+
+
+def main():
+    needs.CACHE.mkdir(parents=True, exist_ok=True)
+    with (needs.CACHE / "install.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for source, find_missing, install in [
+            ("conda-forge", missing_conda_packages, install_conda_packages),
+            ("Debian", missing_debian_packages, install_debian_packages),
+        ]:
+            if not (missing := find_missing()):
+                continue
+            print(f"Installing from {source}: {' '.join(missing)}", file=sys.stderr)
+            try:
+                install(missing)
+            except (CannotInstall, OSError) as error:
+                print(f"Not installed: {error}\nThe tests that need these will skip.", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()
