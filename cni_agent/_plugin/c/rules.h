@@ -1,0 +1,17 @@
+/* The few decisions that the plugin makes without the agent. */
+#ifndef RULES_H
+#define RULES_H
+
+#include <stdbool.h>
+
+#include "call.h"
+#include "netconf.h"
+
+bool is_agent_pod(const struct call *call, const struct netconf *conf);
+
+/* Whether the pod might be in the mesh, which only the agent can tell. */
+bool needs_agent(const struct call *call, const struct netconf *conf);
+
+bool passes_when_away(const struct call *call, const struct netconf *conf);
+
+#endif

@@ -1,0 +1,74 @@
+"""Compiles the CNI plugin, a static C program, whenever a wheel or an editable install is built."""
+
+import functools
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+PLUGIN = "cni_agent/_plugin/istio-cni"
+SOURCES = "cni_agent/_plugin/c"
+ZIG = "ziglang>=0.13,<1"
+FLAGS = [
+    *("-std=c11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-fstack-protector-strong"),
+    *("-ffunction-sections", "-fdata-sections", "-Wl,--gc-sections", "-static", "-s"),
+]
+PROBE = "#include <sys/socket.h>\nint main(void) { return socket(AF_UNIX, SOCK_STREAM, 0); }\n"
+
+
+@functools.cache
+def system_compiler():
+    """The command of the first compiler that can link a static program, or None."""
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch, "probe.c")
+        source.write_text(PROBE)
+        for command in filter(None, [shlex.split(os.environ.get("CC", "")), ["cc"], ["gcc"], ["clang"]]):
+            try:
+                subprocess.run([*command, *FLAGS, source.name], cwd=scratch, capture_output=True, check=True)
+            except (OSError, subprocess.CalledProcessError):
+                continue
+            return command
+    return None
+
+
+def zig_compiler():
+    machine = platform.machine()
+    renamed = {
+        "armv7l": "arm-linux-musleabihf",
+        "i686": "x86-linux-musl",
+        "ppc64le": "powerpc64le-linux-musl",
+    }
+    return [sys.executable, "-m", "ziglang", "cc", "-target", renamed.get(machine, f"{machine}-linux-musl")]
+
+
+def compile_plugin(root):
+    compiler = system_compiler() or zig_compiler()
+    target = root / PLUGIN
+    staged = target.with_name(f".{target.name}.{os.getpid()}")  # the old program may be running
+    sources = sorted((root / SOURCES).glob("*.c"))
+    try:
+        with tempfile.TemporaryDirectory() as cache:  # a build user may have no writable home
+            environment = {**os.environ, "ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache}
+            subprocess.run([*compiler, *FLAGS, "-o", staged, *sources], env=environment, check=True)
+        staged.chmod(0o755)
+        staged.replace(target)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+class PluginBuildHook(BuildHookInterface):
+    def dependencies(self):
+        if sys.platform != "linux":
+            raise RuntimeError("cni-agent builds and runs on Linux only")
+        return [] if system_compiler() else [ZIG]
+
+    def initialize(self, version, build_data):
+        compile_plugin(Path(self.root))
+        build_data["artifacts"].append(f"/{PLUGIN}")
+        build_data["pure_python"] = False
+        build_data["tag"] = f"py3-none-linux_{platform.machine()}"
