@@ -1,0 +1,63 @@
+"""The agent's Unix socket: where it is, who is at the other end, and reading one message."""
+
+import array
+import os
+import socket
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from cni_agent._plugin.protocol import DECODING_FAILURE, MAX_MESSAGE_BYTES, CallError
+
+SOCKET_NAME = "agent.sock"
+
+_MAX_ADDRESS_BYTES = 107
+_CHUNK_BYTES = 1 << 16
+_CREDENTIALS = struct.Struct("iII")  # PID, UID, GID
+_ROOM_FOR_ONE_FD = socket.CMSG_LEN(array.array("i").itemsize)
+
+
+@contextmanager
+def socket_address(run_dir: Path) -> Iterator[str]:
+    """An address for `bind` or `connect`, however long the directory's path is."""
+    path = str(run_dir / SOCKET_NAME)
+    if len(os.fsencode(path)) <= _MAX_ADDRESS_BYTES:
+        yield path
+        return
+    directory = os.open(run_dir, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{directory}/{SOCKET_NAME}"
+    finally:
+        os.close(directory)
+
+
+def peer_uid(connection: socket.socket) -> int:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return int(_CREDENTIALS.unpack(credentials)[1])
+
+
+def trusted(uid: int) -> bool:
+    return uid == 0 or uid == os.geteuid()
+
+
+def receive(connection: socket.socket, deadline: float, fds: list[int] | None = None) -> bytes:
+    """Read until the peer stops writing. The first descriptor joins `fds`, for the caller to close."""
+    chunks: list[bytes] = []
+    size = 0
+    while True:
+        connection.settimeout(max(deadline - time.monotonic(), 0.001))
+        room = _ROOM_FOR_ONE_FD if fds == [] else 0  # the kernel closes those that find no room
+        chunk, controls, _, _ = connection.recvmsg(_CHUNK_BYTES, room, socket.MSG_CMSG_CLOEXEC)
+        for level, kind, data in controls:
+            if fds is not None and (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
+                fds.extend(array.array("i", data))
+        if not chunk:
+            return b"".join(chunks)
+        chunks.append(chunk)
+        size += len(chunk)
+        if size > MAX_MESSAGE_BYTES:
+            raise CallError(
+                f"the message is larger than {MAX_MESSAGE_BYTES >> 20} MiB", code=DECODING_FAILURE
+            )

@@ -1,0 +1,107 @@
+"""The server that answers the plugin: accepts connections, and keeps its socket in place."""
+
+import os
+import select
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from cni_agent._base.errors import AgentError, describe
+from cni_agent._plugin.listener import Listener
+from cni_agent._plugin.protocol import Call
+from cni_agent._plugin.responder import Responder
+
+log = structlog.get_logger()
+
+BEAT_SECONDS = 2.0
+_SHORTAGE_PAUSE_SECONDS = 0.05
+
+
+class PluginServer:
+    """Listens from construction on; calls wait in the backlog until `serve` runs.
+
+    `handle` returns for success or raises CallError. It may block, and runs on many threads at once.
+    `observe` gets each handled call's command, result ("success", "error" or "retry") and seconds.
+    """
+
+    def __init__(
+        self,
+        run_dir: Path,
+        *,
+        handle: Callable[[Call], None],
+        report: Callable[[], dict[str, Any]],
+        observe: Callable[[str, str, float], None],
+    ) -> None:
+        self._run_dir = run_dir
+        self._responder = Responder(handle, report, observe)
+        self._listener = Listener(run_dir)
+        self._wake = os.eventfd(0)
+        self._closing = threading.Event()
+        self._close_once = threading.Lock()
+        self._serving = threading.Lock()
+        self._last_trouble = ""
+
+    def serve(self, beat: Callable[[], None]) -> None:
+        """Accept connections until `close`. `beat` is called every few seconds, busy or idle."""
+        with self._serving:
+            while not self._closing.is_set():
+                beat()
+                self._stay_reachable()
+                self._accept_until(time.monotonic() + BEAT_SECONDS)
+
+    def close(self) -> None:
+        """Stop `serve`, from another thread, and remove the socket. Calls in progress still get a reply."""
+        with self._close_once:
+            if self._closing.is_set():
+                return
+            self._closing.set()
+            os.eventfd_write(self._wake, 1)
+            with self._serving:
+                self._listener.close()
+                os.close(self._wake)
+
+    def _stay_reachable(self) -> None:
+        if self._listener.reachable():
+            return
+        try:
+            lost, self._listener = self._listener, Listener(self._run_dir)
+        except AgentError as error:
+            self._log_once("plugin.socket_lost", str(error))
+            return
+        lost.close()
+        log.warning("plugin.socket_restored", path=str(self._listener.path))
+
+    def _accept_until(self, deadline: float) -> None:
+        poller = select.poll()
+        poller.register(self._listener.socket, select.POLLIN)
+        poller.register(self._wake, select.POLLIN)
+        while (left := deadline - time.monotonic()) > 0:
+            if not poller.poll(left * 1000) or self._closing.is_set():
+                return
+            try:
+                self._accept()
+            except (BlockingIOError, ConnectionError):
+                continue
+            except (OSError, RuntimeError) as error:  # out of descriptors or threads; the plugin waits
+                self._log_once("plugin.accept_failed", describe(error))
+                self._closing.wait(_SHORTAGE_PAUSE_SECONDS)
+
+    def _accept(self) -> None:
+        connection, _ = self._listener.socket.accept()
+        try:
+            threading.Thread(
+                target=self._responder.respond, args=(connection,), name="plugin-call", daemon=True
+            ).start()
+        except RuntimeError:
+            connection.close()
+            raise
+        self._last_trouble = ""
+
+    def _log_once(self, event: str, cause: str) -> None:
+        if cause != self._last_trouble:
+            self._last_trouble = cause
+            log.error(event, cause=cause)
