@@ -14,6 +14,7 @@ from cni_agent._base.errors import AgentError, describe
 from cni_agent._plugin.listener import Listener
 from cni_agent._plugin.protocol import Call
 from cni_agent._plugin.responder import Responder
+from cni_agent._plugin.workers import Workers
 
 log = structlog.get_logger()
 
@@ -24,7 +25,8 @@ _SHORTAGE_PAUSE_SECONDS = 0.05
 class PluginServer:
     """Listens from construction on; calls wait in the backlog until `serve` runs.
 
-    `handle` returns for success or raises CallError. It may block, and runs on many threads at once.
+    `handle` returns for success or raises CallError. It may block, runs on many threads at once, and
+    must leave its thread in the network namespace where it found it.
     `observe` gets each handled call's command, result ("success", "error" or "retry") and seconds.
     """
 
@@ -37,8 +39,8 @@ class PluginServer:
         observe: Callable[[str, str, float], None],
     ) -> None:
         self._run_dir = run_dir
-        self._responder = Responder(handle, report, observe)
         self._listener = Listener(run_dir)
+        self._workers = Workers(Responder(handle, report, observe).respond)
         self._wake = os.eventfd(0)
         self._closing = threading.Event()
         self._close_once = threading.Lock()
@@ -62,6 +64,7 @@ class PluginServer:
             os.eventfd_write(self._wake, 1)
             with self._serving:
                 self._listener.close()
+                self._workers.close()
                 os.close(self._wake)
 
     def _stay_reachable(self) -> None:
@@ -93,9 +96,7 @@ class PluginServer:
     def _accept(self) -> None:
         connection, _ = self._listener.socket.accept()
         try:
-            threading.Thread(
-                target=self._responder.respond, args=(connection,), name="plugin-call", daemon=True
-            ).start()
+            self._workers.submit(connection)
         except RuntimeError:
             connection.close()
             raise
