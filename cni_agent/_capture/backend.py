@@ -1,0 +1,55 @@
+"""What the capturer asks of a back end."""
+
+import enum
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from cni_agent._capture.kernel.visit import Visit
+from cni_agent._capture.policy import Kind
+from cni_agent._capture.rules.spec import Spec
+
+
+class Backend(enum.StrEnum):
+    NFTABLES = "nftables"
+    IPTABLES_NFT = "iptables-nft"
+    IPTABLES_LEGACY = "iptables-legacy"
+
+
+class Holds(enum.IntEnum):
+    """What one back end has under Istio's names. Among several back ends, the highest counts."""
+
+    NOTHING = 0
+    REMAINS = 1
+    """Tables or chains with none of our rules, which do not capture."""
+    UPSTREAM = 2
+    ALTERED = 3
+    INTACT = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    holds: Holds
+    difference: str = ""
+
+
+class Driver(Protocol):
+    """Failures are OSError or CaptureError."""
+
+    def examine(self, visit: Visit, spec: Spec) -> Finding: ...
+
+    def write(self, visit: Visit, spec: Spec) -> None:
+        """Replace whatever is there under the names of this kind of capture."""
+
+    def erase(self, visit: Visit, kind: Kind) -> bool:
+        """Delete whatever is there under the names of this kind of capture; whether there was any."""
+
+
+def reaches(start: str, goal: str, targets_of: Callable[[str], Iterable[str]]) -> bool:
+    """Whether a packet can get from a chain to a target, by way of other chains."""
+    seen, waiting = {start}, [start]
+    while waiting:
+        found = set(targets_of(waiting.pop())) - seen
+        seen |= found
+        waiting += found
+    return goal in seen

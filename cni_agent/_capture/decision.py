@@ -1,0 +1,156 @@
+"""Whether a pod is captured, and under which policy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from cni_agent._base.errors import AgentError, quote
+from cni_agent._base.pod import SIDECAR_STATUS, Pod, Proxy
+from cni_agent._base.values import parse_bool
+from cni_agent._capture import lists
+from cni_agent._capture.errors import InvalidAnnotation
+from cni_agent._capture.options import MAX_ID, NodeOptions
+from cni_agent._capture.policy import (
+    PROBE_IPV4,
+    PROBE_IPV6,
+    PROXY_ID,
+    PROXY_OWN_PORTS,
+    AmbientPolicy,
+    SidecarPolicy,
+    canonical_ipv4,
+    canonical_ipv6,
+)
+
+_T = TypeVar("_T")
+
+_INJECT = "sidecar.istio.io/inject"
+_MODE = "sidecar.istio.io/interceptionMode"
+_TRAFFIC = "traffic.sidecar.istio.io/"
+_REROUTE = "istio.io/reroute-virtual-interfaces"
+_AMBIENT_DNS = "ambient.istio.io/dns-capture"
+_AMBIENT_BYPASS = "ambient.istio.io/bypass-inbound-capture"
+
+_CIDRS = f"up to {lists.MAX_ITEMS:,} CIDR ranges such as 10.0.0.0/8 or fd00::/8, separated by commas"
+_ACCEPTED: dict[Callable[[str], object], str] = {
+    lists.parse_ports: f"'*' or up to {lists.MAX_ITEMS:,} ports from 0 to 65535, separated by commas",
+    lists.parse_cidrs: _CIDRS,
+    lists.parse_cidrs_or_all: f"'*' or {_CIDRS}",
+    lists.parse_interfaces: (
+        f"up to {lists.MAX_INTERFACES} interface names, separated by commas, each of 1 to 15 characters: "
+        "a letter, then letters, digits, '_', '.' or '-'"
+    ),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Skip:
+    """The pod gets no sidecar rules."""
+
+    rule: str
+    """A short, fixed name, fit for a metric's label."""
+    reason: str
+
+
+def decide(pod: Pod, node: NodeOptions) -> Skip | SidecarPolicy:
+    """Raises InvalidAnnotation, but only for a pod that would be captured."""
+    if pod.host_network:
+        return Skip("host-network", "The pod uses the host's network.")
+    if pod.has_istio_init:
+        return Skip("istio-init", "The pod has an istio-init container, which sets its own rules.")
+    if pod.proxy is None:
+        return Skip("no-proxy", "The pod has no istio-proxy container.")
+    return _opt_out(pod, pod.proxy) or _sidecar_policy(pod, pod.proxy, node)
+
+
+def ambient_policy(
+    pod: Pod, dns_default: bool, ipv6: bool, probe_ipv4: str = PROBE_IPV4, probe_ipv6: str = PROBE_IPV6
+) -> AmbientPolicy:
+    """The policy of a pod that is to be enrolled. Raises InvalidAnnotation."""
+    dns = parse_bool(pod.annotations.get(_AMBIENT_DNS, ""))
+    return AmbientPolicy(
+        dns=dns_default if dns is None else dns,
+        ipv6=ipv6,
+        bypass_inbound=bool(parse_bool(pod.annotations.get(_AMBIENT_BYPASS, ""))),
+        reroute_interfaces=_read(pod, _REROUTE, "", lists.parse_interfaces),
+        probe_ipv4=canonical_ipv4(probe_ipv4),
+        probe_ipv6=canonical_ipv6(probe_ipv6),
+    )
+
+
+def ignored_values(pod: Pod) -> tuple[str, ...]:
+    """A sentence for each switch of the pod that has no effect because its value is not a boolean."""
+    switches = {f"Variable {name}": text for name, text in (pod.proxy.env if pod.proxy else {}).items()}
+    for key in (_INJECT, _AMBIENT_DNS, _AMBIENT_BYPASS):
+        switches[f"Annotation {key}"] = pod.annotations.get(key, "")
+    switches[f"Label {_INJECT}"] = pod.labels.get(_INJECT, "")
+    return tuple(
+        f"{name} is ignored: {quote(text)} is neither true nor false."
+        for name, text in switches.items()
+        if text and parse_bool(text) is None
+    )
+
+
+def _opt_out(pod: Pod, proxy: Proxy) -> Skip | None:
+    if _switched_on(proxy, "DISABLE_ENVOY"):
+        return Skip("envoy-disabled", "The istio-proxy container has DISABLE_ENVOY set.")
+    if len(proxy.args) > 1 and proxy.args[0] == "proxy" and proxy.args[1] not in ("", "sidecar"):
+        return Skip("not-a-sidecar", f"The istio-proxy container runs as {quote(proxy.args[1])}.")
+    source, values = ("label", pod.labels) if _INJECT in pod.labels else ("annotation", pod.annotations)
+    if parse_bool(values.get(_INJECT, "")) is False:
+        return Skip("inject-disabled", f"The {source} {_INJECT} is false.")
+    if SIDECAR_STATUS not in pod.annotations:
+        return Skip("not-injected", f"The pod lacks the annotation {SIDECAR_STATUS}.")
+    if pod.annotations.get(_MODE, "").strip() == "NONE":
+        return Skip("interception-none", f"The annotation {_MODE} is NONE.")
+    return None
+
+
+def _sidecar_policy(pod: Pod, proxy: Proxy, node: NodeOptions) -> SidecarPolicy:
+    mode = pod.annotations.get(_MODE, "REDIRECT")
+    if mode.strip() not in ("REDIRECT", "TPROXY"):
+        raise InvalidAnnotation(_MODE, mode, "there is no such mode", "REDIRECT, TPROXY or NONE")
+    included = _read(pod, f"{_TRAFFIC}includeOutboundIPRanges", "*", lists.parse_cidrs_or_all)
+    inbound = _read(pod, f"{_TRAFFIC}includeInboundPorts", "*", lists.parse_ports)
+    not_inbound = _read(pod, f"{_TRAFFIC}excludeInboundPorts", "", lists.parse_ports)
+    reroute = _REROUTE if _REROUTE in pod.annotations else f"{_TRAFFIC}kubevirtInterfaces"
+    return SidecarPolicy(
+        tproxy=mode.strip() == "TPROXY",
+        uid=_proxy_id("runAsUser", proxy.run_as_user),
+        gid=_proxy_id("runAsGroup", proxy.run_as_group),
+        include_ranges=lists.outermost(included),
+        loopback_included=any(cidr.loopback for cidr in included),
+        exclude_ranges=lists.outermost(_read(pod, f"{_TRAFFIC}excludeOutboundIPRanges", "", lists.parse_cidrs)),
+        include_outbound_ports=_read(pod, f"{_TRAFFIC}includeOutboundPorts", "", lists.parse_ports),
+        exclude_outbound_ports=_read(pod, f"{_TRAFFIC}excludeOutboundPorts", "15020", lists.parse_ports),
+        include_inbound_ports=inbound,
+        exclude_inbound_ports=lists.merge(not_inbound + PROXY_OWN_PORTS) if inbound == lists.ALL_PORTS else (),
+        exclude_interfaces=_read(pod, f"{_TRAFFIC}excludeInterfaces", "", lists.parse_interfaces),
+        reroute_interfaces=_read(pod, reroute, "", lists.parse_interfaces),
+        dns=_switched_on(proxy, "ISTIO_META_DNS_CAPTURE"),
+        dual_stack=_switched_on(proxy, "ISTIO_DUAL_STACK"),
+        drop_invalid=_switched_on(proxy, "INVALID_DROP"),
+        localhost=node.localhost,
+        include_groups=node.include_groups,
+        exclude_groups=node.exclude_groups,
+    )
+
+
+def _read(pod: Pod, annotation: str, default: str, parse: Callable[[str], _T]) -> _T:
+    value = pod.annotations.get(annotation, default)
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise InvalidAnnotation(annotation, value, str(error), _ACCEPTED[parse]) from None
+
+
+def _switched_on(proxy: Proxy, variable: str) -> bool:
+    return bool(parse_bool(proxy.env.get(variable, "")))
+
+
+def _proxy_id(field: str, value: object) -> int:
+    """The API server has checked the value, unless it comes from a manifest file."""
+    if value is None or value == 0:
+        return PROXY_ID
+    if type(value) is not int or not 0 < value <= MAX_ID:
+        raise AgentError(f"{field} of istio-proxy is {quote(str(value))}; expected a number from 0 to {MAX_ID}")
+    return value

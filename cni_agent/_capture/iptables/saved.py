@@ -1,0 +1,100 @@
+"""Reading the output of `iptables-save`, and telling Istio's part of it from other programs'."""
+
+import re
+from collections.abc import Iterator
+
+from cni_agent._capture.backend import reaches
+from cni_agent._capture.iptables.lines import BUILT_IN, SIGNED, Tables
+from cni_agent._capture.policy import Kind
+
+_CHAINS = {
+    Kind.SIDECAR: {
+        "ISTIO_DIVERT",
+        "ISTIO_DROP",
+        "ISTIO_INBOUND",
+        "ISTIO_IN_REDIRECT",
+        "ISTIO_OUTPUT",
+        "ISTIO_OUTPUT_DNS",
+        "ISTIO_REDIRECT",
+        "ISTIO_REROUTE",
+        "ISTIO_TPROXY",
+    },
+    Kind.AMBIENT: {"ISTIO_OUTPUT", "ISTIO_PRERT"},
+    Kind.HOST: {"ISTIO_POSTRT"},
+}
+_ALWAYS_THERE = {Kind.SIDECAR: "ISTIO_IN_REDIRECT", Kind.AMBIENT: "ISTIO_PRERT"}
+_TARGET = re.compile(r"(?:^| )-[jg] (\S+)")
+_OPTION = re.compile(r"(?:! )?-\S+(?: [^-! ]\S*)*")
+_SIGNED = re.compile(SIGNED.replace("--comment ", '--comment "?') + r'"?(?= |$)')
+
+
+def parse(output: str) -> Tables:
+    tables: Tables = {}
+    chains: dict[str, list[str]] = {}
+    for line in output.split("\n"):
+        if line.startswith("*"):
+            chains = tables.setdefault(line[1:], {})
+        elif line.startswith(":"):
+            chains.setdefault(line[1:].partition(" ")[0], [])
+        elif line.startswith("-A "):
+            chain, _, rule = line[3:].partition(" ")
+            chains.setdefault(chain, []).append(rule.strip())
+    return {name: tables[name] for name in ("raw", "mangle", "nat") if name in tables}
+
+
+def is_signed(rule: str) -> bool:
+    return bool(_SIGNED.search(rule))
+
+
+def held_by_other_kind(tables: Tables, kind: Kind) -> bool:
+    """Sidecar and ambient capture both name a chain ISTIO_OUTPUT, so only one of them can be there."""
+    present = [each for each, chain in _ALWAYS_THERE.items() if chain in tables.get("nat", {})]
+    return kind is not Kind.HOST and bool(present) and kind not in present
+
+
+def istio_part(tables: Tables, kind: Kind) -> Tables:
+    """This kind's chains, and those rules of the built-in chains that are ours or lead to these."""
+    if held_by_other_kind(tables, kind):
+        return {}
+    part: Tables = {}
+    for table, chains in tables.items():
+        for chain, rules in chains.items():
+            if chain in _CHAINS[kind]:
+                part.setdefault(table, {})[chain] = rules
+            elif chain in BUILT_IN and (chain == "POSTROUTING") == (kind is Kind.HOST):
+                ours = [rule for rule in rules if is_signed(rule) or _target(rule) in _CHAINS[kind]]
+                if ours:
+                    part.setdefault(table, {})[chain] = ours
+    return part
+
+
+def translates(part: Tables, kind: Kind) -> bool:
+    """Whether packets get from the hook to a rule that redirects them."""
+    start, goal = ("POSTROUTING", "SNAT") if kind is Kind.HOST else ("OUTPUT", "REDIRECT")
+    return reaches(start, goal, lambda chain: map(_target, part.get("nat", {}).get(chain, ())))
+
+
+def differences(wanted: Tables, part: Tables) -> Iterator[str]:
+    for table in {**wanted, **part}:
+        ours, theirs = wanted.get(table, {}), part.get(table, {})
+        for chain in {**ours, **theirs}:
+            found = theirs.get(chain, [])
+            where = f"chain {chain} in table {table}"
+            if chain not in ours:
+                yield f"{where} does not belong"
+            elif len(found) != len(ours[chain]):
+                yield f"{where} has {len(found)} of our rules instead of {len(ours[chain])}"
+            else:
+                for number, (a, b) in enumerate(zip(ours[chain], found, strict=True), 1):
+                    if options(a) != options(b):
+                        yield f"rule {number} of {where} differs"
+
+
+def options(rule: str) -> list[str]:
+    """A rule's options with their values, in an order that does not depend on the version of iptables."""
+    return sorted(_OPTION.findall(rule.replace('"', "")))
+
+
+def _target(rule: str) -> str:
+    found = _TARGET.findall(rule)
+    return str(found[-1]) if found else ""

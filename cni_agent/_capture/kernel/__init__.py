@@ -1,0 +1,1 @@
+"""Netlink plumbing that the back ends share."""

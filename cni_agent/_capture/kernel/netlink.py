@@ -1,0 +1,128 @@
+"""Netlink sockets. pyroute2 encodes requests, mostly once; replies are read with `struct`, which is far faster.
+
+The kernel does a request's work inside `send`, and a dump's inside `recv`, so nothing here waits for a reply.
+"""
+
+import errno
+import os
+import socket
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from pyroute2.netlink import NLM_F_DUMP_INTR, NLM_F_MULTI, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR
+
+ROUTE, NETFILTER = 0, 12
+
+_HEADER = struct.Struct("=IHH8x")
+_ATTRIBUTE = struct.Struct("=HH")
+_CODE = struct.Struct("=i")
+_TYPE_BITS = 0x3FFF
+_SOL_NETLINK, _NETLINK_CAP_ACK = 270, 10
+_SO_SNDBUFFORCE, _SO_NETNS_COOKIE = 32, 71
+_LARGEST_REPLY = 32768
+_SMALL_REQUEST = 32768
+_DUMP_TRIES = 5
+
+
+def encode(shape: Any, kind: int, flags: int, attrs: Iterable[tuple[str, Any]] = (), /, **fields: int) -> bytes:
+    """A request, built by the pyroute2 message class `shape`."""
+    message = shape()
+    message.update(fields, attrs=list(attrs))
+    message["header"].update(type=kind, flags=flags | NLM_F_REQUEST)
+    message.encode()
+    return bytes(message.data)
+
+
+def items(data: bytes, offset: int = 0) -> Iterator[tuple[int, bytes]]:
+    """The type and the value of each attribute."""
+    while offset + 4 <= len(data):
+        length, kind = _ATTRIBUTE.unpack_from(data, offset)
+        yield kind & _TYPE_BITS, data[offset + 4 : offset + length]
+        offset += max(4, (length + 3) & ~3)
+
+
+def attributes(data: bytes, offset: int = 0) -> dict[int, bytes]:
+    return dict(items(data, offset))
+
+
+def text(value: bytes) -> str:
+    return value.rstrip(b"\0").decode(errors="replace")
+
+
+class Netlink:
+    """A socket of the namespace that the thread is in now. Every failure is an OSError."""
+
+    def __init__(self, protocol: int) -> None:
+        self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def netns_cookie(self) -> bytes | None:
+        """Unlike the inode, this is never given to a later namespace. Linux has it since 5.14."""
+        with suppress(OSError):
+            return self._socket.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8)
+        return None
+
+    def query(self, request: bytes) -> list[bytes]:
+        """The payload of each message that answers a get or a dump."""
+        for _ in range(_DUMP_TRIES):
+            self._socket.send(request)
+            payloads, flags = self._read_answer()
+            if not flags & NLM_F_DUMP_INTR:
+                return payloads
+        raise OSError(errno.EBUSY, "another program keeps changing it")
+
+    def _read_answer(self) -> tuple[list[bytes], int]:
+        payloads: list[bytes] = []
+        all_flags = 0
+        while True:
+            for kind, flags, payload in _messages(self._socket.recv(_LARGEST_REPLY)):
+                all_flags |= flags
+                if kind in (NLMSG_DONE, NLMSG_ERROR):
+                    _check(payload)
+                    return payloads, all_flags
+                payloads.append(payload)
+                if not flags & NLM_F_MULTI:
+                    return payloads, all_flags
+
+    def change(self, requests: bytes) -> None:
+        """Send requests of which at least one asks for an acknowledgement, and raise the first error."""
+        if len(requests) > _SMALL_REQUEST:
+            self._make_room(len(requests))
+        self._socket.send(requests)
+        replies: list[bytes] = []
+        while True:
+            try:
+                replies += (payload for _, _, payload in _messages(self._socket.recv(_LARGEST_REPLY)))
+            except BlockingIOError:
+                break
+            except OSError as error:
+                if error.errno != errno.ENOBUFS:  # more errors than fit; the first ones are still queued
+                    raise
+        for reply in replies:
+            _check(reply)
+        if not replies:
+            raise OSError(errno.EPROTO, "the kernel did not acknowledge the change")
+
+    def _make_room(self, size: int) -> None:
+        self._socket.setsockopt(_SOL_NETLINK, _NETLINK_CAP_ACK, 1)  # an error need not quote the request
+        try:
+            self._socket.setsockopt(socket.SOL_SOCKET, _SO_SNDBUFFORCE, size)
+        except PermissionError:  # the agent itself runs in a user namespace
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, size)
+
+
+def _messages(data: bytes) -> Iterator[tuple[int, int, bytes]]:
+    offset = 0
+    while offset < len(data):
+        length, kind, flags = _HEADER.unpack_from(data, offset)
+        yield kind, flags, data[offset + _HEADER.size : offset + length]
+        offset += max(_HEADER.size, (length + 3) & ~3)
+
+
+def _check(payload: bytes) -> None:
+    if (code := -_CODE.unpack_from(payload)[0]) > 0:
+        raise OSError(code, os.strerror(code))

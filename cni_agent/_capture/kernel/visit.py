@@ -1,0 +1,104 @@
+"""The sockets and the first readings of one call into a namespace."""
+
+import errno
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Generic, Self, TypeVar
+
+from cni_agent._capture.families import Address, Family
+from cni_agent._capture.kernel import nft_dump
+from cni_agent._capture.kernel.addresses import read_addresses
+from cni_agent._capture.kernel.netlink import NETFILTER, ROUTE, Netlink
+from cni_agent._capture.netns import Netns
+
+_LEGACY_TABLES = {
+    Family.IPV4: "/proc/thread-self/net/ip_tables_names",
+    Family.IPV6: "/proc/thread-self/net/ip6_tables_names",
+}
+_NO_NFTABLES = (errno.EINVAL, errno.EOPNOTSUPP, errno.EPROTONOSUPPORT)
+
+_T = TypeVar("_T")
+
+
+class _reading(Generic[_T]):
+    """Like `functools.cached_property`, whose lock in Python 3.11 would make one pod wait for another."""
+
+    def __init__(self, read: Callable[["Visit"], _T]) -> None:
+        self._read = read
+
+    def __get__(self, visit: "Visit", _: object = None) -> _T:
+        value = vars(visit)[self._read.__name__] = self._read(visit)
+        return value
+
+
+class Visit:
+    """Each reading is taken when it is first needed, and then kept. None of them changes the namespace."""
+
+    def __init__(self, netns: Netns) -> None:
+        self.netns = netns
+        self._netfilter: Netlink | None = None
+        with netns.entered():
+            self.route = Netlink(ROUTE)
+            try:
+                self._netfilter = Netlink(NETFILTER)
+            except OSError as error:
+                if error.errno != errno.EPROTONOSUPPORT:
+                    self.route.close()
+                    raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.route.close()
+        if self._netfilter:
+            self._netfilter.close()
+
+    @property
+    def netfilter(self) -> Netlink:
+        if self._netfilter is None:
+            raise OSError(errno.EPROTONOSUPPORT, "the kernel has no nftables")
+        return self._netfilter
+
+    @_reading
+    def addresses(self) -> tuple[Address, ...]:
+        return read_addresses(self.route)
+
+    @_reading
+    def nft_tables(self) -> dict[tuple[int, str], bool]:
+        """Whether each nftables table, by family and name, is awake."""
+        try:
+            return nft_dump.tables(self.netfilter)
+        except OSError as error:
+            if error.errno in _NO_NFTABLES:
+                return {}
+            raise
+
+    def nft_generation(self) -> bytes | None:
+        """A value that changes with each nftables transaction in the namespace."""
+        with suppress(OSError):
+            return nft_dump.generation(self.netfilter)
+        return None
+
+    @_reading
+    def legacy_families(self) -> tuple[Family, ...]:
+        """The families that have legacy iptables tables. Asking iptables itself could create them."""
+        with self.netns.entered():
+            return tuple(family for family, path in _LEGACY_TABLES.items() if _first_byte(path))
+
+    @_reading
+    def lo_has_ipv6(self) -> bool:
+        with self.netns.entered():
+            return _first_byte("/proc/sys/net/ipv6/conf/lo/disable_ipv6") == b"0"
+
+
+def _first_byte(path: str) -> bytes:
+    try:
+        fd = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return b""
+    try:
+        return os.read(fd, 1)
+    finally:
+        os.close(fd)

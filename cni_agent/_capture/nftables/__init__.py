@@ -1,0 +1,1 @@
+"""The nftables back end: one netlink batch, and no child process."""

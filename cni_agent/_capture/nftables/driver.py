@@ -1,0 +1,115 @@
+"""Examining, writing and erasing Istio's nftables tables."""
+
+from collections.abc import Iterator
+
+from cni_agent._base.errors import quote
+from cni_agent._capture.backend import Finding, Holds, reaches
+from cni_agent._capture.cache import SizedCache
+from cni_agent._capture.kernel import nft_dump
+from cni_agent._capture.kernel.nft_dump import INET, DumpedRule, Hook
+from cni_agent._capture.kernel.visit import Visit
+from cni_agent._capture.nftables import expressions, messages
+from cni_agent._capture.nftables.layout import Layout, Table, lay_out, size_of
+from cni_agent._capture.policy import Kind
+from cni_agent._capture.rules.model import table_name
+from cni_agent._capture.rules.spec import Spec
+
+_CACHE_BYTES = 1 << 20
+_TABLES = {kind: [table_name(kind, purpose) for purpose in ("raw", "mangle", "nat")] for kind in Kind}
+
+_Rules = dict[str, list[DumpedRule]]
+
+
+class Nftables:
+    """Everything inside Istio's tables is ours to judge and to replace; other tables are never read."""
+
+    def __init__(self) -> None:
+        self._layouts = SizedCache[Spec, Layout](_CACHE_BYTES, size_of)
+        self._encoded = SizedCache[Spec, bytes](_CACHE_BYTES, len)
+
+    def examine(self, visit: Visit, spec: Spec) -> Finding:
+        rules = {name: nft_dump.rules(visit.netfilter, name) for name in _present(visit, spec.kind)}
+        if not rules:
+            return Finding(Holds.NOTHING)
+        hooks = nft_dump.chains(visit.netfilter, INET)
+        if any(rule.userdata == messages.SIGNED for t in rules.values() for c in t.values() for rule in c):
+            difference = next(_differences(visit, self._layout(spec), hooks, rules), "")
+            return Finding(Holds.ALTERED if difference else Holds.INTACT, difference)
+        nat = table_name(spec.kind, "nat")
+        captures = visit.nft_tables.get((INET, nat)) and _translates(spec.kind, hooks.get(nat, {}), rules[nat])
+        return Finding(Holds.UPSTREAM if captures else Holds.REMAINS)
+
+    def write(self, visit: Visit, spec: Spec) -> None:
+        creation = self._encoded.fetch(spec, lambda: messages.create(self._layout(spec)))
+        # A new pod's batch deletes nothing, which spares it the kernel's wait for readers of old rules.
+        clear = _empty_table if spec.kind is Kind.HOST else _drop_table
+        clearing = [clear(visit, name) for name in _present(visit, spec.kind)]
+        visit.netfilter.change(messages.batch(*clearing, creation))
+
+    def erase(self, visit: Visit, kind: Kind) -> bool:
+        if names := _present(visit, kind):
+            visit.netfilter.change(messages.batch(*map(messages.delete_table, names)))
+        return bool(names)
+
+    def _layout(self, spec: Spec) -> Layout:
+        return self._layouts.fetch(spec, lambda: lay_out(spec.ruleset()))
+
+
+def _present(visit: Visit, kind: Kind) -> list[str]:
+    return [name for name in _TABLES[kind] if (INET, name) in visit.nft_tables]
+
+
+def _drop_table(_: Visit, name: str) -> bytes:
+    return messages.delete_table(name)
+
+
+def _empty_table(visit: Visit, name: str) -> bytes:
+    """Messages that delete a table's rules and chains, and spare its sets."""
+    if not visit.nft_tables[INET, name]:
+        # The kernel refuses to wake a table and change its base chains in one transaction.
+        visit.netfilter.change(messages.batch(messages.new_table(name)))
+    chains = nft_dump.chains(visit.netfilter, INET).get(name, {})
+    return messages.delete_rules(name) + b"".join(messages.delete_chain(name, chain) for chain in chains)
+
+
+def _translates(kind: Kind, hooks: dict[str, Hook | None], rules: _Rules) -> bool:
+    """Whether packets get from the hook to a rule that redirects them."""
+    start, goal = ("postrouting", "nat") if kind is Kind.HOST else ("output", "redir")
+
+    def targets_of(chain: str) -> Iterator[str]:
+        return (target for rule in rules.get(chain, ()) for target in expressions.targets(rule.expressions))
+
+    return bool(hooks.get(start)) and reaches(start, goal, targets_of)
+
+
+def _differences(
+    visit: Visit, layout: Layout, hooks: dict[str, dict[str, Hook | None]], rules: dict[str, _Rules]
+) -> Iterator[str]:
+    for name, table in layout.items():
+        if name not in rules:
+            yield f"table {name} is missing"
+        elif not visit.nft_tables[INET, name]:
+            yield f"table {name} is dormant"
+        else:
+            for difference in _chain_differences(table, hooks.get(name, {}), rules[name]):
+                yield f"{difference} in table {name}"
+            for label, members in table.sets.items():
+                if members.spans and nft_dump.boundaries(visit.netfilter, name, label) != {*members.boundaries()}:
+                    yield f"set {label} has other elements in table {name}"
+    yield from (f"table {name} does not belong" for name in rules if name not in layout)
+
+
+def _chain_differences(table: Table, hooks: dict[str, Hook | None], rules: _Rules) -> Iterator[str]:
+    for chain, wanted in table.rules.items():
+        found = rules.get(chain, [])
+        if chain not in hooks:
+            yield f"chain {chain} is missing"
+        elif hooks[chain] != table.hooks[chain]:
+            yield f"chain {chain} has another hook or policy"
+        elif len(found) != len(wanted):
+            yield f"chain {chain} has {len(found)} rules instead of {len(wanted)}"
+        else:
+            for number, (ours, theirs) in enumerate(zip(wanted, found, strict=True), 1):
+                if not expressions.same(ours, theirs.expressions):
+                    yield f"rule {number} of chain {chain} differs"
+    yield from (f"chain {quote(chain, 40)} does not belong" for chain in hooks if chain not in table.hooks)

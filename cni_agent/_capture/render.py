@@ -1,0 +1,100 @@
+"""A policy's rules as text for people."""
+
+from collections.abc import Iterator, Sequence
+from ipaddress import ip_address
+from typing import assert_never
+
+from cni_agent._capture.families import PASSTHROUGH_IPV6, coverage
+from cni_agent._capture.policy import Policy, SidecarPolicy
+from cni_agent._capture.rules import model
+from cni_agent._capture.rules.spec import Spec
+
+_SHOWN_ITEMS = 20
+
+
+def render(policy: Policy, ips: Sequence[str] = ()) -> str:
+    """The rules of a pod with these addresses; with none, of a pod in each family that the policy names."""
+    if ips:
+        ipv6 = coverage(policy, [ip_address(each) for each in ips]).ipv6_rules
+    else:
+        ipv6 = policy.dual_stack if isinstance(policy, SidecarPolicy) else policy.ipv6
+    return "".join(f"{line}\n" for line in _lines(Spec(policy, ipv6)))
+
+
+def _lines(spec: Spec) -> Iterator[str]:
+    yield f"families: {', '.join(spec.families)}"
+    for table, chains in spec.ruleset().tables.items():
+        yield f"table {model.table_name(spec.kind, table)}"
+        for chain, rules in chains.items():
+            yield f"  chain {chain}"
+            yield from (f"    {_rule(rule, show_family=spec.ipv6)}" for rule in rules)
+    if delivery := spec.delivery:
+        yield f"routing: mark {_bits(delivery.mark, delivery.mask)} -> table {delivery.table}, delivered on lo"
+    if spec.needs_passthrough_address:
+        yield f"address: {PASSTHROUGH_IPV6}/128 on lo"
+
+
+def _rule(rule: model.Rule, *, show_family: bool) -> str:
+    tests = [*([rule.family] if rule.family and show_family else []), *map(_match, rule.matches)]
+    note = f"  # {rule.note}" if rule.note else ""
+    return f"{', '.join(tests) or 'anything'} -> {_action(rule.action)}{note}"
+
+
+def _match(match: model.Match) -> str:
+    return f"not {_test(match)}" if getattr(match, "negated", False) else _test(match)
+
+
+def _test(match: model.Match) -> str:
+    match match:
+        case model.Protocol(name):
+            return name
+        case model.Interface(direction, name):
+            return f"{'arrives on' if direction == 'in' else 'leaves by'} {name}"
+        case model.Addresses(side, ranges):
+            return f"{'from' if side == 'source' else 'to'} {_any_of(ranges)}"
+        case model.Ports(side, spans):
+            ports = [str(first) if first == last else f"{first}-{last}" for first, last in spans]
+            return f"{'from' if side == 'source' else 'to'} port {_any_of(ports)}"
+        case model.InSet(name):
+            return f"to a member of {name}"
+        case model.Owner(of, number):
+            return f"{of} {number}"
+        case model.LocalSocket(uid):
+            return f"from a local socket (on nftables, of uid {uid})"
+        case model.Mark(of, value, mask):
+            return f"{of} mark {_bits(value, mask)}"
+        case model.ConnectionState(states):
+            return f"connection {' or '.join(states)}"
+    assert_never(match)
+
+
+def _action(action: model.Action) -> str:
+    match action:
+        case model.Verdict():
+            return action.value
+        case model.CopyMark():
+            return f"copy the mark to the {action.value}"
+        case model.Jump(chain):
+            return f"jump {chain}"
+        case model.Redirect(port):
+            return f"redirect to port {port}"
+        case model.Tproxy(port, mark):
+            return f"tproxy to port {port} with mark {mark}"
+        case model.SetMark(of, value, mask):
+            return f"set {of} mark {_bits(value, mask)}"
+        case model.SetZone(zone):
+            return f"conntrack zone {zone}"
+        case model.Snat(address):
+            return f"change the source to {address}"
+    assert_never(action)
+
+
+def _any_of(items: Sequence[str]) -> str:
+    if len(items) == 1:
+        return items[0]
+    more = f" and {len(items) - _SHOWN_ITEMS:,} more" if len(items) > _SHOWN_ITEMS else ""
+    return f"{{{' '.join(items[:_SHOWN_ITEMS])}{more}}}"
+
+
+def _bits(value: int, mask: int) -> str:
+    return str(value) if mask == model.ALL_BITS else f"{value:#x}/{mask:#x}"

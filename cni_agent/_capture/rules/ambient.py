@@ -1,0 +1,118 @@
+"""The rules inside an ambient pod, and the host's rules for probes of such pods."""
+
+from collections.abc import Iterator
+
+from cni_agent._capture.families import Family
+from cni_agent._capture.lists import Cidr
+from cni_agent._capture.policy import AmbientPolicy, HostPolicy
+from cni_agent._capture.rules.model import (
+    OVER_LO,
+    TCP,
+    UDP,
+    Addresses,
+    Chains,
+    CopyMark,
+    InSet,
+    Interface,
+    Jump,
+    LocalDelivery,
+    LocalSocket,
+    Mark,
+    Redirect,
+    Rule,
+    SetMark,
+    SetZone,
+    Side,
+    Snat,
+    Verdict,
+    chains,
+    port,
+    when,
+)
+
+_OUTBOUND, _INBOUND, _TUNNEL, _DNS_PROXY = 15001, 15006, 15008, 15053
+_ZTUNNEL, _TO_APPLICATION, _MASK = 0x539, 0x111, 0xFFF
+_FROM_ZTUNNEL = Mark("packet", _ZTUNNEL, _MASK)
+_NOT_ZTUNNEL = Mark("packet", _ZTUNNEL, _MASK, negated=True)
+_TO_DNS = port("destination", 53)
+_NOT_LOCALHOST = {
+    Family.IPV4: Addresses("destination", ("127.0.0.1/32",), negated=True),
+    Family.IPV6: Addresses("destination", ("::1/128",), negated=True),
+}
+_PASS = Verdict.ACCEPT
+
+AMBIENT_DELIVERY = LocalDelivery(_TO_APPLICATION, _MASK, table=100, priority=32764)
+PROBE_SETS = {Family.IPV4: "istio-inpod-probes-v4", Family.IPV6: "istio-inpod-probes-v6"}
+
+
+def ambient_tables(policy: AmbientPolicy, families: tuple[Family, ...]) -> dict[str, Chains]:
+    zones = _table(
+        [when(UDP, port("source", 53), _NOT_ZTUNNEL, then=SetZone(1))],
+        [when(UDP, _TO_DNS, _FROM_ZTUNNEL, then=SetZone(1))],
+    )
+    marks = _table(
+        [when(_FROM_ZTUNNEL, then=SetMark("connection", _TO_APPLICATION, _MASK))],
+        [when(Mark("connection", _TO_APPLICATION, _MASK), then=CopyMark.TO_PACKET, note="replies go to ztunnel")],
+    )
+    nat = _table(list(_inbound(policy, families)), list(_outbound(policy, families)))
+    return {"raw": zones if policy.dns else {}, "mangle": marks, "nat": nat}
+
+
+def host_tables(policy: HostPolicy, families: tuple[Family, ...]) -> dict[str, Chains]:
+    probes = [
+        when(
+            TCP,
+            LocalSocket(policy.kubelet_uid),
+            InSet(PROBE_SETS[family]),
+            then=Snat(_probe(policy, family).partition("/")[0]),
+            family=family,
+            note="kubelet probe",
+        )
+        for family in families
+    ]
+    return {"nat": chains({"postrouting": [when(then=Jump("istio-postrouting"))], "istio-postrouting": probes})}
+
+
+def _table(prerouting: list[Rule], output: list[Rule]) -> Chains:
+    return chains(
+        {
+            "prerouting": [when(then=Jump("istio-prerouting"))],
+            "output": [when(then=Jump("istio-output"))],
+            "istio-prerouting": prerouting,
+            "istio-output": output,
+        }
+    )
+
+
+def _inbound(policy: AmbientPolicy, families: tuple[Family, ...]) -> Iterator[Rule]:
+    for name in policy.reroute_interfaces:
+        yield when(Interface("in", name), TCP, then=Redirect(_OUTBOUND), note="treated as outbound")
+    if policy.bypass_inbound:
+        return
+    yield from _probes(policy, families, "source")
+    not_tunnel = port("destination", _TUNNEL, negated=True)
+    for family in families:
+        yield when(_NOT_LOCALHOST[family], TCP, not_tunnel, _NOT_ZTUNNEL, then=Redirect(_INBOUND), family=family)
+
+
+def _outbound(policy: AmbientPolicy, families: tuple[Family, ...]) -> Iterator[Rule]:
+    yield from _probes(policy, families, "destination")
+    if policy.dns:
+        to_proxy = Redirect(_DNS_PROXY)
+        yield when(Interface("out", "lo", negated=True), UDP, _TO_DNS, _NOT_ZTUNNEL, then=to_proxy)
+        for family in families:
+            yield when(_NOT_LOCALHOST[family], TCP, _TO_DNS, _NOT_ZTUNNEL, then=to_proxy, family=family)
+    yield when(TCP, Mark("packet", _TO_APPLICATION, _MASK), then=_PASS, note="a reply to ztunnel")
+    for family in families:
+        yield when(_NOT_LOCALHOST[family], OVER_LO, then=_PASS, family=family, note="stays inside the pod")
+        yield when(_NOT_LOCALHOST[family], TCP, _NOT_ZTUNNEL, then=Redirect(_OUTBOUND), family=family)
+
+
+def _probes(policy: AmbientPolicy, families: tuple[Family, ...], side: Side) -> Iterator[Rule]:
+    for family in families:
+        probe = Addresses(side, (_probe(policy, family),))
+        yield when(probe, TCP, then=_PASS, family=family, note="kubelet probe")
+
+
+def _probe(policy: AmbientPolicy | HostPolicy, family: Family) -> str:
+    return str(Cidr.parse(f"{policy.probe_ipv4}/32" if family is Family.IPV4 else f"{policy.probe_ipv6}/128"))
