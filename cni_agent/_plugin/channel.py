@@ -58,6 +58,4 @@ def receive(connection: socket.socket, deadline: float, fds: list[int] | None = 
         chunks.append(chunk)
         size += len(chunk)
         if size > MAX_MESSAGE_BYTES:
-            raise CallError(
-                f"the message is larger than {MAX_MESSAGE_BYTES >> 20} MiB", code=DECODING_FAILURE
-            )
+            raise CallError(f"the message is larger than {MAX_MESSAGE_BYTES >> 20} MiB", code=DECODING_FAILURE)

@@ -80,9 +80,7 @@ _ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 def encode(**fields: Any) -> bytes:
     """A message of our version, as one line."""
-    return (
-        f"{_ENCODER.encode({'version': WIRE_VERSION, 'min_version': MIN_WIRE_VERSION, **fields})}\n".encode()
-    )
+    return f"{_ENCODER.encode({'version': WIRE_VERSION, 'min_version': MIN_WIRE_VERSION, **fields})}\n".encode()
 
 
 SUCCESS = encode(ok=True)
@@ -114,9 +112,7 @@ def read_call(request: Message, netns_fd: int | None) -> Call:
     """The call that a request describes, or CallError."""
     command = _text(request, "command")
     if command not in COMMANDS:
-        raise CallError(
-            f"this cni-agent does not know the command {quote(command)}", code=INVALID_ENVIRONMENT
-        )
+        raise CallError(f"this cni-agent does not know the command {quote(command)}", code=INVALID_ENVIRONMENT)
     if command in NEED_NETNS and netns_fd is None:  # the kernel drops it when we are out of descriptors
         raise CallError(
             "the agent did not receive the pod's network namespace; it may be out of file descriptors",

@@ -53,9 +53,7 @@ class Responder:
             call = protocol.read_call(request, fds[0] if fds else None)
             if call.command in protocol.NEED_NETNS and _hung_up(connection):
                 # It sat in the backlog for too long. Its sandbox may since have been deleted or replaced.
-                log.warning(
-                    "plugin.call_abandoned", command=call.command, pod=f"{call.namespace}/{call.name}"
-                )
+                log.warning("plugin.call_abandoned", command=call.command, pod=f"{call.namespace}/{call.name}")
                 return None
             return self._act_on(call, started)
         except CallError as error:
