@@ -65,9 +65,7 @@ def read_pod(raw: Mapping[str, Any], *, also_keep: str = "") -> Pod:
     """Reduce a Pod object to a record. `also_keep` names one more annotation to retain."""
     meta, spec, status = (raw.get(part) or {} for part in ("metadata", "spec", "status"))
     annotations = meta.get("annotations") or {}
-    containers = {
-        c.get("name"): c for c in (*(spec.get("initContainers") or ()), *(spec.get("containers") or ()))
-    }
+    containers = {c.get("name"): c for c in (*(spec.get("initContainers") or ()), *(spec.get("containers") or ()))}
     ips = [entry["ip"] for entry in status.get("podIPs") or ()] or [status.get("podIP")]
     return Pod(
         namespace=sys.intern(meta.get("namespace") or "default"),
@@ -90,9 +88,7 @@ def read_pod(raw: Mapping[str, Any], *, also_keep: str = "") -> Pod:
         deleting=bool(meta.get("deletionTimestamp")),
         ips=tuple(ip for ip in ips if ip),
         init_failures=tuple(
-            failure
-            for entry in status.get("initContainerStatuses") or ()
-            if (failure := _read_failure(entry))
+            failure for entry in status.get("initContainerStatuses") or () if (failure := _read_failure(entry))
         ),
     )
 

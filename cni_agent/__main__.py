@@ -1,0 +1,3 @@
+from cni_agent._cli.main import main
+
+main()

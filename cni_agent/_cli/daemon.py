@@ -1,0 +1,143 @@
+"""`run`: starts the agent's parts in order, waits for a signal, and leaves the node as it should be."""
+
+import asyncio
+import contextlib
+import dataclasses
+import resource
+import signal
+import socket
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from cni_agent import __version__
+from cni_agent._base import log as logs
+from cni_agent._base.errors import AgentError, Problem, describe
+from cni_agent._cli import directories
+from cni_agent._cli.install_setup import build_installer
+from cni_agent._cli.roles import choose_role
+from cni_agent._cli.settings import Settings
+from cni_agent._health import http, metrics
+from cni_agent._health.state import Health
+from cni_agent._install.loop import InstallLoop
+from cni_agent._plugin.server import PluginServer
+
+# Upstream's chart has no liveness probe, so a fault that nobody acts on has to end the process.
+_GIVE_UP_SECONDS = 60.0
+_TERMINATING = Problem("Terminating", "The agent is stopping", "Wait for its replacement.")
+
+log = structlog.get_logger()
+
+
+def run(settings: Settings, fresh_dir: Path | None = None) -> bool:
+    """Returns whether the agent ended cleanly."""
+    daemon = _Daemon(settings)
+    logs.configure(settings.log_output_level, as_json=settings.log_as_json, targets=settings.log_target)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # A netns is held open per mesh pod.
+    with contextlib.ExitStack() as stack:
+        if fresh_dir is None:
+            stack.enter_context(directories.exclusive(settings.cni_agent_run_dir, create=True))
+        listeners = _listen(settings)
+        if fresh_dir is not None:
+            fresh_dir.mkdir(mode=0o700)
+            stack.enter_context(directories.exclusive(settings.cni_agent_run_dir, create=True))
+        if settings.local:
+            directories.prepare_local(settings)
+        return asyncio.run(daemon.serve(listeners))
+
+
+def _listen(settings: Settings) -> list[socket.socket]:
+    try:
+        listeners = [http.listen(settings.health_address, settings.health_port)]
+    except OSError as error:
+        cause = describe(error).partition(" (while")[0]
+        raise AgentError(f"cannot listen on port {settings.health_port}: {cause}; set --health-port") from None
+    if settings.monitoring_port > 0 and settings.monitoring_port != settings.health_port:
+        try:
+            listeners.append(http.listen(settings.health_address, settings.monitoring_port))
+        except OSError as error:
+            log.warning("metrics.port_unavailable", port=settings.monitoring_port, cause=describe(error))
+    return listeners
+
+
+class _Daemon:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._health = Health()
+        self._role = choose_role(settings, self._health)
+        self._installer = build_installer(settings, self._role.first_chain_barrier)
+        self._install = InstallLoop(self._installer, self._health)
+
+    async def serve(self, listeners: list[socket.socket]) -> bool:
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        host, port = listeners[0].getsockname()[:2]
+        log.info(
+            "agent.starting",
+            version=__version__,
+            config_dir=str(self._settings.mounted_cni_net_dir),
+            health=f"http://{f'[{host}]' if ':' in host else host}:{port}/readyz",
+        )
+        with contextlib.closing(self._plugin_server()) as plugin_server:
+            self._health.spawn("plugin", plugin_server.serve)
+            self._health.spawn("install", self._install.run)
+            self._role.start(self._install)
+            health_server = http.HealthServer(self._health, self._report)
+            servers = [await health_server.start(listener) for listener in listeners]
+            is_clean = await self._wait(stop)
+            self._health.is_stopping = True
+            if is_clean:
+                is_clean = await asyncio.to_thread(self._leave)
+            for server in servers:
+                server.close()
+        return is_clean
+
+    def _plugin_server(self) -> PluginServer:
+        run_dir = self._settings.cni_agent_run_dir
+        try:
+            return PluginServer(
+                run_dir, handle=self._role.handle, report=self._report, observe=metrics.observe_plugin_call
+            )
+        except OSError as error:
+            raise AgentError(f"cannot listen in the run directory {run_dir}: {describe(error)}") from None
+
+    async def _wait(self, stop: asyncio.Event) -> bool:
+        """Returns True for a signal, and False for a loop that stayed dead or stuck."""
+        while not (faults := self._health.loop_faults(older_than=_GIVE_UP_SECONDS)):
+            with contextlib.suppress(TimeoutError):
+                return await asyncio.wait_for(stop.wait(), _GIVE_UP_SECONDS / 4)
+        log.error("agent.giving_up", problem=faults[0].message)
+        return False
+
+    def _leave(self) -> bool:
+        self._health.report("daemon", [_TERMINATING], quiet=True)
+        keep, why = self._should_keep()
+        self._install.stop()
+        problems = [] if keep else self._installer.uninstall().problems
+        self._role.stop(unchained=not keep)
+        # With no config directory there is nothing of ours to take out.
+        failures = [p for p in problems if p.blocking and p.reason != "ConfigDirUnusable"]
+        for problem in failures:
+            log.error("agent.unchain_failed", problem=problem.message, fix=problem.fix)
+        log.info("agent.stopped", entry="kept" if keep or failures else "removed", why=why)
+        return not failures
+
+    def _should_keep(self) -> tuple[bool, str]:
+        if self._settings.on_exit != "auto":
+            return self._settings.on_exit == "keep", f"--on-exit is {self._settings.on_exit}"
+        if self._settings.ambient_disable_safe_upgrade:
+            return False, "AMBIENT_DISABLE_SAFE_UPGRADE is set"
+        return self._role.will_return()
+
+    def _report(self) -> dict[str, Any]:
+        problems = self._health.problems()
+        return {
+            "version": __version__,
+            "ready": not any(problem.blocking for problem in problems),
+            "problems": [dataclasses.asdict(problem) for problem in problems],
+            "install": self._install.view(),
+            **self._role.view(),
+        }

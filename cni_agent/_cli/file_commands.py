@@ -1,0 +1,87 @@
+"""`plan`, `validate` and `uninstall`: the commands that work on files, with no agent and no cluster."""
+
+import difflib
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import click
+
+from cni_agent._base.errors import Problem, describe
+from cni_agent._cli.directories import exclusive
+from cni_agent._cli.install_setup import build_installer
+from cni_agent._cli.output import echo
+from cni_agent._cli.settings import Settings
+from cni_agent._install import jsontext, netconf
+from cni_agent._install.plan import Change
+from cni_agent._install.scan import read_regular
+
+
+def plan(settings: Settings) -> bool:
+    installer = build_installer(settings)
+    host_files, config_plan = installer.preview()
+    for file in host_files:
+        echo(f"write {file.path} ({file.cause}, {len(file.data)} bytes, mode {file.mode:04o})")
+    for change in config_plan.changes:
+        _show_diff(installer.config_dir / change.name, change)
+    is_possible = _show_problems(config_plan.problems)
+    if is_possible and not host_files and not config_plan.changes:
+        echo(f"nothing to change: {config_plan.target} is chained and the plugin is current")
+    return is_possible
+
+
+def _show_diff(path: Path, change: Change) -> None:
+    before, after = ((data or b"").decode(errors="replace").splitlines() for data in (change.before, change.after))
+    action = "create" if change.before is None else "delete" if change.after is None else "edit"
+    echo(f"{action} {path} ({change.cause})")
+    old_name, new_name = ("/dev/null" if data is None else str(path) for data in (change.before, change.after))
+    for line in difflib.unified_diff(before, after, old_name, new_name, lineterm=""):
+        echo(click.style(line, fg={"+": "green", "-": "red"}.get(line[0])))
+
+
+def validate(names: Sequence[str]) -> bool:
+    is_valid = True
+    for name in names:
+        label = "<stdin>" if name == "-" else name
+        try:
+            _load(name)
+            echo("validation succeed" if len(names) == 1 else f"{label}: validation succeed")
+        except jsontext.InvalidConfig as error:
+            is_valid = False
+            echo(error.located(label), err=True)
+        except OSError as error:
+            is_valid = False
+            echo(f"{label}: {describe(error)}", err=True)
+    return is_valid
+
+
+def _load(name: str) -> None:
+    if name == "-":
+        netconf.parse(sys.stdin.buffer.read(jsontext.MAX_BYTES + 1), is_list=None)
+        return
+    data, _ = read_regular(Path(name))
+    if not netconf.is_candidate(name):
+        netconf.parse(data, is_list=None)
+        raise jsontext.InvalidConfig(f"runtimes load only names that end in {', '.join(netconf.SUFFIXES)}")
+    netconf.parse_named(name, data)
+
+
+def uninstall(settings: Settings, *, purge: bool) -> bool:
+    installer = build_installer(settings)
+    with exclusive(settings.cni_agent_run_dir, create=False):
+        outcome = installer.uninstall(purge=purge)
+    for repair in outcome.repairs:
+        echo(f"{'unchained' if repair.path.exists() else 'removed'} {repair.path}")
+    is_clean = _show_problems(outcome.problems)
+    if is_clean and not outcome.repairs:
+        echo(f"nothing to remove: no config in {installer.config_dir} holds our entry")
+    return is_clean
+
+
+def _show_problems(problems: Iterable[Problem]) -> bool:
+    """Returns whether all of them are mere warnings."""
+    is_fine = True
+    for problem in problems:
+        is_fine &= not problem.blocking
+        echo(f"{'error' if problem.blocking else 'warning'}: {problem}", err=True)
+    return is_fine

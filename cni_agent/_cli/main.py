@@ -1,0 +1,127 @@
+"""The command line. Each command imports its implementation when it runs, so that all of them start quickly."""
+
+import secrets
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+from cni_agent import __version__
+from cni_agent._base.errors import AgentError, UsageError
+from cni_agent._cli.options import resolve, with_settings
+from cni_agent._cli.output import echo
+from cni_agent._cli.settings import Group, Settings
+
+_local = click.option("--local", metavar="DIR", help="Use the directories of `run --local DIR`.")
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _settings(local: str | None, flags: dict[str, Any]) -> Settings:
+    return resolve(flags, None if local is None else Path(local).absolute())
+
+
+def _finish(succeeded: bool) -> NoReturn:
+    raise click.exceptions.Exit(0 if succeeded else 1)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(__version__, message="cni-agent %(version)s")
+def _cli() -> None:
+    """A Kubernetes CNI node agent for Istio meshes."""
+
+
+@_cli.command()
+@click.option(
+    "--local",
+    is_flag=False,
+    flag_value="",
+    metavar="[DIR]",
+    help="Run without root on DIR/net.d, DIR/bin and DIR/run; in a new temp directory if none is named.",
+)
+@with_settings(*(group for group in Group if group is not Group.UNUSED))
+def run(local: str | None, **flags: Any) -> None:
+    """Install the plugin and keep it installed.
+
+    Each flag with dashes is also a variable: --health-port is HEALTH_PORT. docs/settings.md lists them all.
+    """
+    from cni_agent._cli import daemon
+
+    # Named now and made later, so that a bad setting leaves nothing behind.
+    fresh_dir = Path(tempfile.gettempdir(), f"cni-agent-{secrets.token_hex(4)}") if local == "" else None
+    _finish(daemon.run(_settings(str(fresh_dir) if fresh_dir else local, flags), fresh_dir))
+
+
+@_cli.command()
+@_local
+@with_settings(Group.INSTALL)
+def plan(local: str | None, **flags: Any) -> None:
+    """Show what `run` would change, as a diff. Changes nothing."""
+    from cni_agent._cli import file_commands
+
+    _finish(file_commands.plan(_settings(local, flags)))
+
+
+@_cli.command()
+@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+def validate(files: Sequence[str]) -> None:
+    """Say whether a runtime would load each CNI config (- for stdin)."""
+    from cni_agent._cli import file_commands
+
+    _finish(file_commands.validate(files))
+
+
+@_cli.command()
+@_local
+@_json
+@with_settings("cni_agent_run_dir", "health_port")
+def status(local: str | None, as_json: bool, **flags: Any) -> None:
+    """Ask the running agent how it is. Exits 0 only when it is ready."""
+    from cni_agent._cli import status
+
+    _finish(status.status(_settings(local, flags), as_json=as_json))
+
+
+@_cli.command()
+@_local
+@click.option("--purge", is_flag=True, help="Remove the plugin too. CRI-O calls it until the last older pod is gone.")
+@with_settings("mounted_cni_net_dir", "cni_bin_dir", "cni_agent_run_dir", "plugin_template", "cni_bin_source_dir")
+def uninstall(local: str | None, purge: bool, **flags: Any) -> None:
+    """Unchain the node. Needs no running agent and no cluster."""
+    from cni_agent._cli import file_commands
+
+    _finish(file_commands.uninstall(_settings(local, flags), purge=purge))
+
+
+@_cli.command()
+def version() -> None:
+    """Print the version."""
+    echo(f"cni-agent {__version__}")
+
+
+def main(args: Sequence[str] | None = None) -> NoReturn:
+    try:
+        code = _cli.main(args, prog_name="cni-agent", standalone_mode=False) or 0
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        code = error.exit_code
+    except click.ClickException as error:
+        code = _fail(error.format_message(), error.exit_code)
+    except AgentError as error:
+        code = _fail(str(error), 2 if isinstance(error, UsageError) else 1)
+    except click.Abort:
+        code = 130
+    sys.exit(code)
+
+
+def _fail(message: str, code: int) -> int:
+    echo(f"cni-agent: {' '.join(message.splitlines())}", err=True)
+    return code
+
+
+def install_cni() -> NoReturn:
+    """Upstream's command: the daemon, with `version` as its only subcommand."""
+    args = sys.argv[1:]
+    main(["version"] if args[:1] == ["version"] else ["run", *args])

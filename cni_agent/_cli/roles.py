@@ -1,0 +1,41 @@
+"""What the daemon does besides installing, which depends on whether it has a cluster."""
+
+from collections.abc import Callable
+from typing import Any
+
+import structlog
+
+from cni_agent._base.errors import Problem
+from cni_agent._base.log import PLUGIN_SCOPE
+from cni_agent._cli.settings import Settings
+from cni_agent._health.state import Health
+from cni_agent._install.loop import InstallLoop
+from cni_agent._plugin.protocol import Call
+
+log = structlog.get_logger()
+
+
+class NoCluster:
+    """With no cluster there is nothing to know about a pod, so each one passes."""
+
+    first_chain_barrier: Callable[[], Problem | None] | None = None
+
+    def start(self, install: InstallLoop) -> None:
+        log.info("agent.no_cluster", effect="every pod passes uncaptured")
+
+    def handle(self, call: Call) -> None:
+        if call.command == "ADD":
+            log.info("pod.passed", scope=PLUGIN_SCOPE, pod=f"{call.namespace}/{call.name}", why="no cluster")
+
+    def view(self) -> dict[str, Any]:
+        return {"cluster": "none configured; every pod passes uncaptured"}
+
+    def will_return(self) -> tuple[bool, str]:
+        return False, "there is no cluster"
+
+    def stop(self, *, unchained: bool) -> None:
+        """Nothing was started."""
+
+
+def choose_role(settings: Settings, health: Health) -> NoCluster:
+    return NoCluster()

@@ -1,0 +1,98 @@
+"""`status`: asks the running agent, and shows its answer on one screen."""
+
+import http.client
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from cni_agent._base.errors import AgentError
+from cni_agent._cli.output import echo, table
+from cni_agent._cli.settings import Settings
+from cni_agent._plugin.client import AgentAway, ask_report
+
+_REPAIRS_SHOWN = 5
+
+
+def status(settings: Settings, *, as_json: bool) -> bool:
+    try:
+        report = _ask(settings)
+    except AgentError as error:
+        if not as_json:
+            raise
+        problem = {"reason": "AgentAway", "message": str(error), "fix": "Start the agent.", "blocking": True}
+        report = {"ready": False, "problems": [problem]}
+    echo(json.dumps(report, indent=2) if as_json else render(report))
+    return bool(report["ready"])
+
+
+def _ask(settings: Settings) -> dict[str, Any]:
+    """Through the run directory; or, unless one was named, through the health port, which finds a local run."""
+    names_run_dir = settings.local or "cni_agent_run_dir" in settings.given
+    try:
+        return ask_report(settings.cni_agent_run_dir)
+    except AgentError as error:
+        if not names_run_dir and (report := _ask_over_http(settings.health_port)):
+            return report
+        if isinstance(error, AgentAway):
+            raise AgentError(
+                f"no agent answers on {settings.cni_agent_run_dir}; "
+                "start it, or name its directory with --cni-agent-run-dir or --local"
+            ) from None
+        raise
+
+
+def _ask_over_http(port: int) -> dict[str, Any] | None:
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
+    try:
+        connection.request("GET", "/status")
+        report = json.load(connection.getresponse())
+    except (OSError, ValueError, http.client.HTTPException):
+        return None
+    finally:
+        connection.close()
+    return report if isinstance(report, dict) and {"ready", "install"} <= report.keys() else None
+
+
+def render(report: dict[str, Any]) -> str:
+    headline = f"cni-agent {report['version']}: {'ready' if report['ready'] else 'NOT READY'}"
+    sections = [headline, table(list(_facts(report))), _pods(report), _repairs(report), _problems(report)]
+    return "\n\n".join(filter(None, sections))
+
+
+def _facts(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    install = report["install"]
+    if "config_dir" in install:
+        first, valid = install["first_file"], install["first_valid_file"]
+        yield "Config directory", f"{install['config_dir']} ({install['mode']} mode, {install['watch']})"
+        if first == valid:
+            yield "Runtime uses", first or "nothing: there is no config"
+        else:
+            yield "Runtime uses", f"containerd: {first}, which is invalid; CRI-O: {valid or 'nothing'}"
+        yield "Chain", " -> ".join(install["chain"]) or "none"
+        yield "Our entry is in", install["target"] or "no file that the agent could confirm"
+        for plugin in install["plugins"]:
+            yield "Plugin", f"{plugin['path']} ({plugin['state']})"
+    yield "Cluster", report["cluster"]
+    if "backend" in report:
+        yield "Rules", report["backend"]
+    if "ztunnels" in report:
+        yield "ztunnel", f"{report['ztunnels']} connected"
+
+
+def _pods(report: dict[str, Any]) -> str:
+    pods = sorted(report.get("pods", ()), key=lambda pod: (pod["state"] == "captured", pod["pod"]))
+    rows = [(pod["pod"], pod["mode"], pod["state"], pod["verified"] or "never", pod["detail"]) for pod in pods]
+    return "Mesh pods\n" + table([("POD", "MODE", "STATE", "VERIFIED", ""), *rows], "  ") if rows else ""
+
+
+def _repairs(report: dict[str, Any]) -> str:
+    rows = [(r["time"], r["cause"], r["path"]) for r in report["install"]["repairs"][-_REPAIRS_SHOWN:]]
+    return "Recent repairs\n" + table(rows, "  ") if rows else "No repairs since the agent started."
+
+
+def _problems(report: dict[str, Any]) -> str:
+    lines = [
+        f"  {'error' if problem['blocking'] else 'warning'}: {problem['message']}\n    What to do: {problem['fix']}"
+        for problem in report["problems"]
+    ]
+    return "\n".join(["Problems", *lines]) if lines else "No problems."

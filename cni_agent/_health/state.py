@@ -1,0 +1,94 @@
+"""What is wrong with the agent now: the problems that its parts report, and its loops that died or hang."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import structlog
+
+from cni_agent._base.errors import Problem
+
+log = structlog.get_logger()
+
+Beat = Callable[[], None]
+
+
+@dataclass(slots=True)
+class _Loop:
+    stuck_after: float
+    beaten_at: float
+    death: str = ""
+
+    def beat(self) -> None:
+        self.beaten_at = time.monotonic()
+
+
+class Health:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._problems: dict[str, Sequence[Problem]] = {}
+        self._loops: dict[str, _Loop] = {}
+        self._listeners: list[Callable[[], None]] = []
+        self.is_stopping = False
+
+    def report(self, source: str, problems: Sequence[Problem], *, quiet: bool = False) -> None:
+        """Replace one part's problems. Each is logged when it appears, not while it lasts."""
+        with self._lock:
+            known = self._problems.get(source, ())
+            if list(known) == list(problems):
+                return
+            self._problems = {**self._problems, source: tuple(problems)}
+        old = set(known)
+        for problem in problems:
+            if problem not in old and not quiet:
+                event = "agent.not_ready" if problem.blocking else "agent.warning"
+                log.warning(event, reason=problem.reason, problem=problem.message, fix=problem.fix)
+        for listener in self._listeners:
+            listener()
+
+    def on_change(self, listener: Callable[[], None]) -> None:
+        self._listeners.append(listener)
+
+    def problems(self, source: str | None = None) -> list[Problem]:
+        """Those of one part; or all, with the ones that block readiness first."""
+        if source is not None:
+            return list(self._problems.get(source, ()))
+        reported = [problem for problems in self._problems.values() for problem in problems]
+        return sorted([*self.loop_faults(), *reported], key=lambda problem: not problem.blocking)
+
+    def blockers(self) -> list[Problem]:
+        return [problem for problem in self.problems() if problem.blocking]
+
+    def loop_faults(self, *, older_than: float = 0.0) -> list[Problem]:
+        """The loops that are dead or stuck, and have been so for at least `older_than` seconds."""
+        now = time.monotonic()
+        fix = "Restart the agent, and report this with its log."
+        faults = []
+        for name, loop in self._loops.items():
+            silence = now - loop.beaten_at - older_than
+            if loop.death and silence >= 0:
+                faults.append(Problem("LoopDead", f"The {name} loop ended: {loop.death}", fix))
+            elif silence > loop.stuck_after:
+                faults.append(Problem("LoopStuck", f"The {name} loop has hung for over {loop.stuck_after:g} s", fix))
+        return faults
+
+    def spawn(self, name: str, run: Callable[[Beat], None], *, stuck_after: float = 60.0) -> None:
+        """Run a loop in a thread. It must call its argument regularly, and return only when the agent stops."""
+        loop = _Loop(stuck_after, time.monotonic())
+        with self._lock:
+            self._loops = {**self._loops, name: loop}
+
+        def supervise() -> None:
+            try:
+                run(loop.beat)
+                death = "it returned"
+            except Exception as error:
+                if not self.is_stopping:
+                    log.exception("agent.loop_died", loop=name)
+                death = type(error).__name__
+            if not self.is_stopping:
+                loop.beat()
+                loop.death = death
+
+        threading.Thread(target=supervise, name=name, daemon=True).start()

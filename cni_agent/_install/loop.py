@@ -1,0 +1,146 @@
+"""Runs the installer whenever something changes, and reports what it found."""
+
+import collections
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import structlog
+
+from cni_agent._base.errors import Problem
+from cni_agent._base.values import timestamp
+from cni_agent._health import metrics
+from cni_agent._health.state import Health
+from cni_agent._install.damper import Damper
+from cni_agent._install.installer import Installer, Outcome
+from cni_agent._install.watch import Watcher
+
+SOURCE = "install"
+_SLOW_POLL_SECONDS = 10.0
+_FAST_POLL_SECONDS = 0.5
+_WATCH_RETRY_SECONDS = 60.0
+# A primary that rewrites its file in place leaves it invalid for a moment; that alone does not cost readiness.
+_GRACE_SECONDS = 0.3
+_CONTESTED = Problem(
+    "ConfigContested",
+    "Another program keeps undoing our changes to the CNI config or plugin, so repairs are slowed down",
+    "With Cilium, set cni.exclusive=false. Otherwise stop the other agent, or use --istio-owned-cni-config.",
+)
+
+log = structlog.get_logger()
+
+
+class InstallLoop:
+    def __init__(self, installer: Installer, health: Health) -> None:
+        self.first_pass_done = threading.Event()
+        self._installer = installer
+        self._health = health
+        self._wake = threading.Event()
+        self._pass_lock = threading.Lock()
+        self._is_stopped = False
+        self._watcher = Watcher(self._wake.set)
+        self._watch_failure: Problem | None = None
+        self._watch_tried_at = time.monotonic()
+        self._damper = Damper(time.monotonic())
+        self._is_ready = False
+        self._was_ever_ready = False
+        self._troubled_since: float | None = None
+        self._last_failure = ""
+        self._view: dict[str, Any] = {}
+        self._recent: collections.deque[dict[str, str]] = collections.deque(maxlen=10)
+        health.report(SOURCE, [Problem("Starting", "The first install is under way", "Wait.")], quiet=True)
+
+    def look_again(self) -> None:
+        self._wake.set()
+
+    def view(self) -> dict[str, Any]:
+        return {
+            **self._view,
+            "watch": "inotify" if self._watcher.is_armed else "polling",
+            "repairs": list(self._recent),
+        }
+
+    def stop(self) -> None:
+        """Return once no pass is running and none will."""
+        with self._pass_lock:
+            self._is_stopped = True
+        self._watcher.close()
+        self._wake.set()
+
+    def run(self, beat: Callable[[], None]) -> None:
+        with self._pass_lock:
+            self._installer.recover()
+        while True:
+            beat()
+            self._wake.clear()
+            with self._pass_lock:
+                if self._is_stopped:
+                    return
+                pause = self._one_pass()
+            self.first_pass_done.set()
+            self._wake.wait(pause)
+
+    def _one_pass(self) -> float:
+        """Returns how long to wait if nothing wakes us."""
+        self._follow()
+        was_watching = self._watcher.is_armed or self._watch_failure is not None
+        outcome = self._installer.reconcile(may_write=self._damper.may_write(time.monotonic()))
+        self._follow()
+        self._damper.record(time.monotonic(), wrote=bool(outcome.repairs), deferred=outcome.is_deferred)
+        self._view = outcome.view
+        self._record(outcome)
+
+        problems = [_CONTESTED] if self._damper.is_contested else outcome.problems
+        is_valid = not any(problem.blocking for problem in problems)
+        if is_valid and not was_watching and not self._is_ready:
+            return _FAST_POLL_SECONDS  # The watch wakes us as soon as it is in place.
+        if grace := self._grace_left(problems):
+            return grace
+        self._health.report(SOURCE, [*problems, *filter(None, [self._watch_failure])])
+        metrics.INSTALL_READY.set(is_valid)
+        if is_valid and (outcome.repairs or not self._is_ready):
+            metrics.INSTALLS.labels("SUCCESS").inc()
+            log.info("Installation succeed, start watching for re-installation.", config=self._view["target"])
+        self._is_ready = is_valid
+        self._was_ever_ready |= is_valid
+        return _SLOW_POLL_SECONDS if is_valid and self._watcher.is_armed else _FAST_POLL_SECONDS
+
+    def _follow(self) -> None:
+        if self._watcher.failure and self._watch_failure is None:
+            self._watch_failure = Problem(
+                "WatchUnavailable",
+                f"Cannot watch for changes ({self._watcher.failure}), so the agent polls",
+                "Raise fs.inotify.max_user_instances and fs.inotify.max_user_watches on the node.",
+                blocking=False,
+            )
+        elif self._watcher.is_armed:
+            self._watch_failure = None
+        retry = time.monotonic() - self._watch_tried_at > _WATCH_RETRY_SECONDS
+        if retry:
+            self._watch_tried_at = time.monotonic()
+        self._watcher.follow(self._installer.watched(), retry=retry)
+
+    def _grace_left(self, problems: list[Problem]) -> float:
+        known = self._health.problems(SOURCE)
+        if not self._is_ready or all(problem in known for problem in problems):
+            self._troubled_since = None
+            return 0.0
+        now = time.monotonic()
+        self._troubled_since = self._troubled_since or now
+        return max(0.0, self._troubled_since + _GRACE_SECONDS - now)
+
+    def _record(self, outcome: Outcome) -> None:
+        if outcome.failure and outcome.failure != self._last_failure:
+            metrics.INSTALLS.labels(outcome.failure).inc()
+        self._last_failure = outcome.failure
+        for repair in outcome.repairs:
+            fields = {"path": str(repair.path), "cause": repair.cause}
+            if not self._was_ever_ready:
+                if not self._damper.is_contested:
+                    log.info("install.written", **fields)
+                continue
+            metrics.REPAIRS.labels(repair.cause).inc()
+            self._recent.append({"time": timestamp(), **fields})
+            if not self._damper.is_contested:
+                log.warning("install.drift_repaired", **fields)

@@ -1,0 +1,90 @@
+"""Wakes the install loop when a directory changes. The only module that uses watchfiles."""
+
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import watchfiles
+
+from cni_agent._base.errors import describe
+from cni_agent._install.atomic import SCRATCH_PREFIX
+
+# watchfiles sleeps in steps and reports a change one to two steps after it; each step costs idle CPU.
+_STEP_MS = 10
+
+
+class _Session:
+    """One watch on one set of directories, which ends when any of them is removed."""
+
+    def __init__(self, directories: dict[Path, int], wake: Callable[[], None]) -> None:
+        self.directories = directories
+        self.is_armed = False
+        self.is_over = False
+        self.failure = ""
+        self._wake = wake
+        threading.Thread(target=self._run, name="install-watch", daemon=True).start()
+
+    def is_set(self) -> bool:
+        """watchfiles asks this after each step, so the first call also shows that the watches are in place."""
+        if not self.is_armed:
+            self.is_armed = True
+            self._wake()
+        return self.is_over
+
+    def _run(self) -> None:
+        roots = {str(directory) for directory in self.directories}
+        try:
+            for changes in watchfiles.watch(
+                *roots,
+                watch_filter=lambda _, path: not path.rpartition("/")[2].startswith(SCRATCH_PREFIX),
+                step=_STEP_MS,
+                debounce=1,
+                stop_event=self,
+                rust_timeout=0,
+                recursive=False,
+                force_polling=False,
+            ):
+                if any(path in roots for _, path in changes):
+                    break
+                self._wake()
+        except FileNotFoundError:
+            pass  # A directory went away just now; the loop starts another session.
+        except (OSError, RuntimeError) as error:
+            self.failure = describe(error)
+        finally:
+            self.is_over = True
+            self._wake()
+
+
+class Watcher:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
+        self._session: _Session | None = None
+
+    def follow(self, directories: Iterable[Path], *, retry: bool) -> None:
+        """Watch those of the directories that exist. A failed watch is tried again only on `retry`."""
+        present = {path: inode for path in directories if (inode := _inode(path)) is not None}
+        session = self._session
+        if session and session.directories == present and (not session.is_over or (session.failure and not retry)):
+            return
+        self.close()
+        self._session = _Session(present, self._wake) if present else None
+
+    @property
+    def is_armed(self) -> bool:
+        return self._session is not None and self._session.is_armed and not self._session.is_over
+
+    @property
+    def failure(self) -> str:
+        return self._session.failure if self._session else ""
+
+    def close(self) -> None:
+        if self._session is not None:
+            self._session.is_over = True
+
+
+def _inode(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None
