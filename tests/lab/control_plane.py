@@ -39,6 +39,8 @@ _WITHOUT_CONTROLLERS = (
     "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
     "--endpoint-reconciler-type=none",
 )
+# No kube-proxy runs beside the API server, so it calls a webhook at the pod's address.
+_WITH_CONTROLLERS = ("--enable-aggregator-routing",)
 
 
 class ApiError(Exception):
@@ -59,9 +61,7 @@ class ControlPlane:
     `address` and `with_controllers` are for a whole cluster; `launcher` is a command that wraps each server.
     """
 
-    def __init__(
-        self, directory, *, watch_cache=True, address="127.0.0.1", with_controllers=False, launcher=()
-    ):
+    def __init__(self, directory, *, watch_cache=True, address="127.0.0.1", with_controllers=False, launcher=()):
         own, parents = Path("/proc/thread-self/ns/net"), Path(f"/proc/{os.getppid() or 1}/ns/net")
         assert not own.samefile(parents), "start a ControlPlane inside Namespace().entered()"
         for name in ("etcd", "kube-apiserver", "openssl", "setpriv"):
@@ -76,7 +76,7 @@ class ControlPlane:
         self.signing_key_file = self.directory / "signing.key"
         self.admin_token = secrets.token_hex(16)
         self._watch_cache = watch_cache
-        self._flags = () if with_controllers else _WITHOUT_CONTROLLERS
+        self._flags = _WITH_CONTROLLERS if with_controllers else _WITHOUT_CONTROLLERS
         self._launcher = launcher
         self._idle = queue.LifoQueue()
         self._etcd = self._api = None
@@ -191,9 +191,7 @@ class ControlPlane:
 
     def _write_credentials(self):
         def openssl(*args):
-            subprocess.run(
-                [needs.program("openssl"), *args], cwd=self.directory, check=True, capture_output=True
-            )
+            subprocess.run([needs.program("openssl"), *args], cwd=self.directory, check=True, capture_output=True)
 
         def certificate(name, *extensions, signer=()):
             key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", f"{name}.key"]
@@ -204,9 +202,7 @@ class ControlPlane:
         addresses = dict.fromkeys(["127.0.0.1", "::1", SERVICE_ADDRESS, self.address])
         hosts = ["localhost", "kubernetes.default.svc", "kubernetes.default.svc.cluster.local"]
         names = ",".join([*(f"IP:{address}" for address in addresses), *(f"DNS:{host}" for host in hosts)])
-        certificate(
-            "ca", "basicConstraints=critical,CA:true", "keyUsage=keyCertSign", "subjectKeyIdentifier=hash"
-        )
+        certificate("ca", "basicConstraints=critical,CA:true", "keyUsage=keyCertSign", "subjectKeyIdentifier=hash")
         certificate(
             "server",
             f"subjectAltName={names}",

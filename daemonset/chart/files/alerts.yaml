@@ -1,0 +1,50 @@
+# Alert rules. They expect the labels that the PodMonitor gives: job, namespace, pod and node.
+always:
+  - alert: CNIAgentDown
+    expr: up{job="NAMESPACE/istio-cni"} == 0
+    for: 5m
+    labels: {severity: critical}
+    annotations:
+      summary: The agent on {{ $labels.node }} does not answer. Mesh pods cannot start there.
+  - alert: CNIAgentNotInstalled
+    expr: istio_cni_install_ready == 0
+    for: 5m
+    labels: {severity: critical}
+    annotations:
+      summary: The plugin is not in place on {{ $labels.node }}. `cni-agent status` in {{ $labels.pod }} says why.
+  - alert: CNIAgentPodsUncaptured
+    expr: cni_agent_pods{state="uncaptured"} > 0
+    for: 2m
+    labels: {severity: critical}
+    annotations:
+      summary: "{{ $value }} {{ $labels.mode }} pods on {{ $labels.node }} bypass the mesh."
+  - alert: CNIAgentPluginCallsFailing
+    expr: sum without (result) (rate(cni_agent_plugin_calls_total{command="ADD",result=~"error|retry"}[5m])) > 0
+    for: 10m
+    labels: {severity: warning}
+    annotations:
+      summary: Pods keep failing to start on {{ $labels.node }}. Their events give the cause.
+  - alert: CNIAgentPluginCallsSlow
+    expr: histogram_quantile(0.99, rate(cni_agent_plugin_call_seconds_bucket{command="ADD"}[5m])) > 1
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: The slowest pod starts on {{ $labels.node }} wait more than a second for the agent.
+  - alert: CNIAgentRepeatedDrift
+    expr: increase(cni_agent_repairs_total[15m]) > 10
+    labels: {severity: warning}
+    annotations:
+      summary: Another program keeps undoing the agent's work on {{ $labels.node }} ({{ $labels.cause }}).
+  - alert: CNIAgentPodRepairFailing
+    expr: increase(istio_cni_repair_pods_repaired_total{result="fail"}[10m]) > 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: The agent on {{ $labels.node }} cannot {{ $labels.type }} a broken pod.
+ambient:
+  - alert: CNIAgentNoZtunnel
+    expr: ztunnel_connected == 0
+    for: 5m
+    labels: {severity: critical}
+    annotations:
+      summary: No ztunnel is connected on {{ $labels.node }}. Ambient pods cannot start there.

@@ -1,0 +1,49 @@
+{{/* The agent's variables, as a YAML map of strings. Takes the settings. */}}
+{{- define "cni-agent.environment" -}}
+{{- $env := dict
+  "CHAINED_CNI_PLUGIN" .chained
+  "ISTIO_OWNED_CNI_CONFIG" .istioOwnedCNIConfig
+  "REQUIRE_PRIMARY_PLUGINS" (and .chained .requirePrimaryPlugins)
+  "EXCLUDE_NAMESPACES" (join "," .excludeNamespaces)
+  "ON_EXIT" .onExit
+  "RULES_BACKEND" .rulesBackend
+  "AUDIT_INTERVAL" .auditInterval
+  "HEALTH_PORT" .healthPort
+  "MONITORING_PORT" .monitoringPort
+  "ALLOW_SWITCH_TO_HOST_NS" (not .hostNetwork)
+  "NODE_READINESS" .nodeReadiness.enabled
+  "STARTUP_TAINT" (.nodeReadiness.startupTaint | default "")
+  "TAINT_WHEN_NOT_READY" .nodeReadiness.taintWhenNotReady
+  "REPAIR_ENABLED" .repair.enabled
+  "REPAIR_REPAIR_PODS" (eq .repairMode "repair")
+  "REPAIR_DELETE_PODS" (eq .repairMode "delete")
+  "REPAIR_LABEL_PODS" (eq .repairMode "label")
+  "REPAIR_INIT_CONTAINER_NAME" .repair.initContainerName
+  "REPAIR_BROKEN_POD_LABEL_KEY" .repair.brokenPodLabelKey
+  "REPAIR_BROKEN_POD_LABEL_VALUE" .repair.brokenPodLabelValue
+  "AMBIENT_ENABLED" .ambient.enabled
+  "NATIVE_NFTABLES" (.global).nativeNftables
+}}
+{{- range $name, $value := dict
+  "CNI_CONF_NAME" .cniConfFileName
+  "ISTIO_OWNED_CNI_CONFIG_FILENAME" .istioOwnedCNIConfigFileName
+  "PASS_WHEN_AWAY" (join "," .passWhenAway)
+  "HEALTH_ADDRESS" .healthAddress
+}}
+  {{- if $value }}{{ $_ := set $env $name $value }}{{ end }}
+{{- end }}
+{{- if .ambient.enabled }}
+  {{- $env = mustMergeOverwrite $env (dict
+    "AMBIENT_ENABLEMENT_SELECTOR" (toYaml (.ambient.enablementSelectors | default list))
+    "AMBIENT_DNS_CAPTURE" .ambient.dnsCapture
+    "AMBIENT_IPV6" .ambient.ipv6
+    "AMBIENT_RECONCILE_POD_RULES_ON_STARTUP" .ambient.reconcileIptablesOnStartup
+  ) }}
+{{- end }}
+{{- range $name, $value := .env }}{{ $_ := set $env $name $value }}{{ end }}
+{{- $texts := dict }}
+{{- range $name, $value := $env }}
+  {{- if not (kindIs "invalid" $value) }}{{ $_ := set $texts $name (include "cni-agent.text" $value) }}{{ end }}
+{{- end }}
+{{- toYaml $texts }}
+{{- end }}

@@ -1,0 +1,89 @@
+{{/*
+The values after presets, the `cni.` prefix and the fall-backs to `global`, as JSON.
+Every template starts from this, and none reads .Values.
+*/}}
+{{- define "cni-agent.settings" -}}
+{{- $user := mustMergeOverwrite (deepCopy (omit .Values "cni")) (deepCopy (.Values.cni | default dict)) }}
+{{- $global := $user.global | default dict }}
+{{- include "cni-agent.refuseMisspeltGlobals" $global }}
+{{- $_ := set $user "platform" ($user.platform | default $global.platform | default "") }}
+{{- $_ = set $user "profile" ($user.profile | default $global.profile | default "") }}
+
+{{- $presets := .Files.Get "files/presets.yaml" | fromYaml }}
+{{- $v := $presets.base }}
+{{- range $kind := list "profile" "compatibilityVersion" "platform" }}
+  {{- $v = mustMergeOverwrite $v (get (get $presets $kind) (toString (get $user $kind)) | default dict) }}
+{{- end }}
+{{- range $key := list "cniBinDir" "cniConfDir" "cniNetnsDir" "cniConfFileName" }}
+  {{- if not (get $user $key) }}{{ $_ = unset $user $key }}{{ end }}
+{{- end }}
+{{- $v = mustMergeOverwrite $v $user }}
+
+{{- $image := $v.image | default "cni-agent" }}
+{{- if not (regexMatch "[/:@]" $image) }}
+  {{- $hub := $v.hub | default $global.hub | default "" | trimSuffix "/" }}
+  {{- $tag := $v.tag | default $global.tag | default .Chart.AppVersion }}
+  {{- $image = printf "%s:%s" (list $hub $image | compact | join "/") (include "cni-agent.text" $tag) }}
+{{- end }}
+{{- $_ = set $v "image" $image }}
+{{- $_ = set $v "pullPolicy" ($v.pullPolicy | default $global.imagePullPolicy) }}
+{{- $secrets := list }}
+{{- range concat ($v.imagePullSecrets | default list) ($global.imagePullSecrets | default list) }}
+  {{- $secrets = append $secrets (kindIs "string" . | ternary (dict "name" .) .) }}
+{{- end }}
+{{- $_ = set $v "imagePullSecrets" (uniq $secrets) }}
+{{- $_ = set $v "logLevel" (($v.logging).level | default ($global.logging).level) }}
+{{- $_ = set $v "hostNetwork" (or $v.hostNetwork (and $v.ambient.enabled $v.ambient.shareHostNetworkNamespace)) }}
+
+{{- $mode := "none" }}
+{{- if $v.repair.labelPods }}{{ $mode = "label" }}{{ end }}
+{{- if $v.repair.deletePods }}{{ $mode = "delete" }}{{ end }}
+{{- if dig "repairPods" (eq $mode "none") $v.repair }}{{ $mode = "repair" }}{{ end }}
+{{- $_ = set $v "repairMode" ($v.repair.enabled | ternary $mode "none") }}
+
+{{- $recent := semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}
+{{- $_ = set $v "useAppArmorAnnotation" (dig "useAppArmorAnnotation" (not $recent) $v) }}
+{{- $_ = set $v.nodeReadiness "admissionPolicy" (and $recent $v.nodeReadiness.enabled $v.nodeReadiness.admissionPolicy) }}
+{{- $scope := $global.resourceScope | default "all" }}
+{{- $_ = set $v "namespaceObjects" (and (not $v.cleanup.enabled) (ne $scope "cluster")) }}
+{{- $_ = set $v "clusterObjects" (and (not $v.cleanup.enabled) (ne $scope "namespace")) }}
+
+{{- if eq (int $v.healthPort) (int $v.monitoringPort) }}
+  {{- fail "healthPort and monitoringPort must differ; monitoringPort=0 leaves /metrics on the health port only" }}
+{{- end }}
+{{- if and $v.nodeReadiness.taintWhenNotReady (not (and $v.nodeReadiness.enabled $v.nodeReadiness.startupTaint)) }}
+  {{- fail "nodeReadiness.taintWhenNotReady needs nodeReadiness.enabled and a nodeReadiness.startupTaint" }}
+{{- end }}
+{{- if not (has (toString (dig "rollingUpdate" "maxSurge" 0 ($v.updateStrategy | default dict))) (list "0" "0%")) }}
+  {{- fail "updateStrategy.rollingUpdate.maxSurge must be 0: a node has room for one agent" }}
+{{- end }}
+{{- toJson $v }}
+{{- end }}
+
+{{/* A scalar as the user typed it. Helm holds numbers as floats, and would print a large one with an exponent. */}}
+{{- define "cni-agent.text" -}}
+{{ kindIs "string" . | ternary . (toJson .) }}
+{{- end }}
+
+{{/*
+`global` is shared with other charts, so the schema lets unknown keys through. One that is a single slip away
+from a key of ours is refused here: two words are that close if dropping at most a letter of each makes them equal.
+*/}}
+{{- define "cni-agent.refuseMisspeltGlobals" -}}
+{{- $ours := list "platform" "nativeNftables" "resourceScope" "logAsJson" "imagePullSecrets" "imagePullPolicy" }}
+{{- range $given := keys . }}
+  {{- range $known := $ours }}
+    {{- if and (ne $given $known) (le (len $given) (add1 (len $known))) (le (len $known) (add1 (len $given))) }}
+      {{- $near := include "cni-agent.withoutALetter" $known | splitList " " }}
+      {{- range include "cni-agent.withoutALetter" $given | splitList " " }}
+        {{- if has . $near }}{{ fail (printf "unknown value global.%s; did you mean global.%s?" $given $known) }}{{ end }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "cni-agent.withoutALetter" -}}
+{{- $word := lower . }}
+{{- $word }}{{ range $at := until (len $word) }} {{ trunc $at $word }}{{ substr (int (add1 $at)) (len $word) $word }}{{ end }}
+{{- end }}

@@ -1,0 +1,124 @@
+{{- $v := include "cni-agent.settings" . | fromJson }}
+{{- if $v.namespaceObjects }}
+{{- $environment := include "cni-agent.environment" $v }}
+{{- $annotations := dict
+  "checksum/config" (sha256sum $environment)
+  "prometheus.io/scrape" "true"
+  "prometheus.io/port" (toString ($v.monitoringPort | default $v.healthPort))
+  "prometheus.io/path" "/metrics"
+  "sidecar.istio.io/inject" "false"
+}}
+{{- if $v.useAppArmorAnnotation }}
+  {{- $_ := set $annotations "container.apparmor.security.beta.kubernetes.io/install-cni" "unconfined" }}
+{{- end }}
+{{- $labels := mustMergeOverwrite ($v.daemonSetLabels | default dict) (dict "k8s-app" "istio-cni-node") -}}
+apiVersion: v1
+kind: ConfigMap
+{{ include "cni-agent.metadata" (list $ $v "istio-cni-config" .Release.Namespace) }}
+data: {{- $environment | nindent 2 }}
+---
+# The agent and the plugin know this DaemonSet by its name, and istiod knows its pods by `k8s-app`.
+apiVersion: apps/v1
+kind: DaemonSet
+{{ include "cni-agent.metadata" (list $ $v "istio-cni-node" .Release.Namespace $labels) }}
+spec:
+  selector:
+    matchLabels:
+      k8s-app: istio-cni-node
+  {{- with $v.updateStrategy }}
+  updateStrategy: {{- toYaml . | nindent 4 }}
+  {{- end }}
+  template:
+    metadata:
+      labels: {{- include "cni-agent.podLabels" (list $ $v "istio-cni-node") | nindent 8 }}
+      annotations: {{- mustMergeOverwrite $annotations ($v.podAnnotations | default dict) | toYaml | nindent 8 }}
+    spec:
+      serviceAccountName: istio-cni
+      {{- if $v.hostNetwork }}
+      hostNetwork: true
+      {{- end }}
+      {{- include "cni-agent.podBasics" $v | nindent 6 }}
+      {{- with $v.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      terminationGracePeriodSeconds: {{ int $v.terminationGracePeriodSeconds }}
+      {{- with $v.affinity }}
+      affinity: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- $tolerations := $v.tolerations | default list }}
+      {{- with and $v.nodeReadiness.enabled $v.nodeReadiness.startupTaint }}
+        {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") | uniq }}
+      {{- end }}
+      {{- with $tolerations }}
+      tolerations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      containers:
+        - name: install-cni
+          {{- include "cni-agent.image" $v | nindent 10 }}
+          command: [install-cni]
+          args:
+            - {{ printf "--log_output_level=%s" ($v.logLevel | default "info") | quote }}
+            {{- if ($v.global).logAsJson }}
+            - --log_as_json
+            {{- end }}
+          envFrom:
+            - configMapRef: {name: istio-cni-config}
+          env:
+            {{- range $name, $field := dict "NODE_NAME" "spec.nodeName" "POD_NAME" "metadata.name" "POD_NAMESPACE" "metadata.namespace" }}
+            - name: {{ $name }}
+              valueFrom:
+                fieldRef: {fieldPath: {{ $field }}}
+            {{- end }}
+          ports:
+            - {name: health, containerPort: {{ $v.healthPort }}, protocol: TCP}
+            {{- with $v.monitoringPort }}
+            - {name: metrics, containerPort: {{ . }}, protocol: TCP}
+            {{- end }}
+          {{- range $probe, $path := dict "startupProbe" "/healthz" "readinessProbe" "/readyz" "livenessProbe" "/healthz" }}
+          {{ $probe }}:
+            httpGet:
+              path: {{ $path }}
+              port: health
+              {{- if not (has ($v.healthAddress | default "") (list "" "0.0.0.0" "::")) }}
+              host: {{ quote $v.healthAddress }}
+              {{- end }}
+            {{- with get $v $probe }}{{ toYaml . | nindent 12 }}{{ end }}
+          {{- end }}
+          {{- with $v.resources | default ($v.global).defaultResources }}
+          resources: {{- toYaml . | nindent 12 }}
+          {{- end }}
+          securityContext:
+            {{- include "cni-agent.asRoot" $v | nindent 12 }}
+            {{- if not $v.useAppArmorAnnotation }}
+            # The runtime's default profile hides other processes' namespaces.
+            appArmorProfile: {type: Unconfined}
+            {{- end }}
+            capabilities:
+              drop: [ALL]
+              add:
+                - CHOWN # keep the owner of the primary's file
+                - DAC_OVERRIDE # write in directories that root does not own
+                - NET_ADMIN # write rules and routes
+                {{- if or $v.ambient.enabled (ne $v.rulesBackend "nftables") }}
+                - NET_RAW # iptables
+                {{- end }}
+                - SYS_ADMIN # enter a pod's network namespace
+                - SYS_PTRACE # find it under the host's /proc
+          volumeMounts:
+            {{- include "cni-agent.installMounts" $v | nindent 12 }}
+            - {name: cni-host-procfs, mountPath: /host/proc, readOnly: true}
+            - {name: cni-netns-dir, mountPath: /host/var/run/netns, mountPropagation: HostToContainer}
+            {{- if $v.ambient.enabled }}
+            - {name: cni-ztunnel-sock-dir, mountPath: /var/run/ztunnel}
+            {{- end }}
+      volumes:
+        {{- include "cni-agent.installVolumes" $v | nindent 8 }}
+        - name: cni-host-procfs
+          hostPath: {path: /proc, type: Directory}
+        - name: cni-netns-dir
+          hostPath: {path: {{ quote $v.cniNetnsDir }}, type: DirectoryOrCreate}
+        {{- if $v.ambient.enabled }}
+        - name: cni-ztunnel-sock-dir
+          hostPath: {path: /var/run/ztunnel, type: DirectoryOrCreate}
+        {{- end }}
+{{- end }}

@@ -1,0 +1,77 @@
+{{- $v := include "cni-agent.settings" . | fromJson }}
+{{- if $v.namespaceObjects }}
+---
+apiVersion: v1
+kind: ServiceAccount
+{{ include "cni-agent.metadata" (list $ $v "istio-cni" .Release.Namespace) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "cni-agent.metadata" (list $ $v "istio-cni" .Release.Namespace) }}
+rules:
+  # To tell an upgrade from an uninstall.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [istio-cni-node]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+{{ include "cni-agent.metadata" (list $ $v "istio-cni" .Release.Namespace) }}
+{{ include "cni-agent.binding" (list $ "Role" "istio-cni" "istio-cni") }}
+{{- end }}
+
+{{- if $v.clusterObjects }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "cni-agent.metadata" (list $ $v "istio-cni") }}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  {{- if $v.nodeReadiness.enabled }}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch{{ if $v.nodeReadiness.startupTaint }}, patch{{ end }}]}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  {{- else }}
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  {{- end }}
+  {{- with include "cni-agent.openshiftRule" $v }}{{ nindent 2 . }}{{ end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+{{ include "cni-agent.metadata" (list $ $v "istio-cni") }}
+{{ include "cni-agent.binding" (list $ "ClusterRole" "istio-cni" "istio-cni") }}
+
+{{- if has $v.repairMode (list "delete" "label") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "cni-agent.metadata" (list $ $v "istio-cni-repair-role") }}
+rules:
+  {{- if eq $v.repairMode "delete" }}
+  - {apiGroups: [""], resources: [pods], verbs: [delete]}
+  {{- else }}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+{{ include "cni-agent.metadata" (list $ $v "istio-cni-repair-rolebinding") }}
+{{ include "cni-agent.binding" (list $ "ClusterRole" "istio-cni-repair-role" "istio-cni") }}
+{{- end }}
+
+{{- if $v.ambient.enabled }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "cni-agent.metadata" (list $ $v "istio-cni-ambient") }}
+rules:
+  - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+{{ include "cni-agent.metadata" (list $ $v "istio-cni-ambient") }}
+{{ include "cni-agent.binding" (list $ "ClusterRole" "istio-cni-ambient" "istio-cni") }}
+{{- end }}
+{{- end }}

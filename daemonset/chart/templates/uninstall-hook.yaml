@@ -1,0 +1,73 @@
+{{- $v := include "cni-agent.settings" . | fromJson }}
+{{- if and $v.namespaceObjects $v.nodeReadiness.enabled $v.uninstallHook.enabled }}
+{{- $metadata := include "cni-agent.metadata" (list $ $v "istio-cni-uninstall" .Release.Namespace) }}
+{{- $hook := dict "helm.sh/hook" "pre-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded,hook-failed" }}
+---
+apiVersion: v1
+kind: ServiceAccount
+{{ $metadata }}
+  annotations: {{- toYaml $hook | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ $metadata }}
+  annotations: {{- toYaml $hook | nindent 4 }}
+rules:
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [istio-cni-node]
+    verbs: [get, delete]
+  {{- with include "cni-agent.openshiftRule" $v }}{{ nindent 2 . }}{{ end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+{{ $metadata }}
+  annotations: {{- set (deepCopy $hook) "helm.sh/hook-weight" "1" | toYaml | nindent 4 }}
+{{ include "cni-agent.binding" (list $ "Role" "istio-cni-uninstall" "istio-cni-uninstall") }}
+---
+apiVersion: batch/v1
+kind: Job
+{{ $metadata }}
+  annotations: {{- set (deepCopy $hook) "helm.sh/hook-weight" "2" | toYaml | nindent 4 }}
+spec:
+  backoffLimit: 2
+  activeDeadlineSeconds: {{ add $v.uninstallHook.timeoutSeconds 120 }}
+  template:
+    metadata:
+      labels: {{- include "cni-agent.podLabels" (list $ $v "istio-cni-uninstall") | nindent 8 }}
+    spec:
+      serviceAccountName: istio-cni-uninstall
+      restartPolicy: Never
+      # It must start even where the CNI chain is broken.
+      hostNetwork: true
+      {{- include "cni-agent.podBasics" $v | nindent 6 }}
+      # Not every taint: the scheduler would favour an empty node that is down.
+      tolerations:
+        {{- range compact (list
+          $v.nodeReadiness.startupTaint
+          "CriticalAddonsOnly"
+          "node-role.kubernetes.io/control-plane"
+          "node.kubernetes.io/not-ready"
+          "node.kubernetes.io/network-unavailable"
+        ) }}
+        - {key: {{ quote . }}, operator: Exists}
+        {{- end }}
+        {{- with $v.uninstallHook.tolerations }}{{ toYaml . | nindent 8 }}{{ end }}
+      containers:
+        - name: stop-agents
+          {{- include "cni-agent.image" $v | nindent 10 }}
+          command:
+            - python3
+            - -c
+            - {{ .Files.Get "files/stop_agents.py" | toYaml | indent 12 | trim }}
+          args: [{{ quote .Release.Namespace }}, {{ quote $v.uninstallHook.timeoutSeconds }}]
+          {{- with pick ($v.env | default dict) "KUBERNETES_SERVICE_HOST" "KUBERNETES_SERVICE_PORT" }}
+          env:
+            {{- range $name, $value := . }}
+            - {name: {{ $name }}, value: {{ quote $value }}}
+            {{- end }}
+          {{- end }}
+          resources:
+            requests: {cpu: 10m, memory: 32Mi}
+          {{- include "cni-agent.unprivileged" $v | nindent 10 }}
+{{- end }}

@@ -1,0 +1,157 @@
+# Every key may also be given under `cni.`, which wins. A key that is commented out here follows the platform
+# or the profile (files/presets.yaml) unless you set it; the value shown is the plain default.
+
+# gke, k3d, k3s, microk8s, minikube or openshift. Also read from global.platform.
+platform: ""
+# `ambient` turns ambient mode on. Also read from global.profile.
+profile: ""
+
+# The image is HUB/IMAGE:TAG, or IMAGE:TAG with no hub. An image that holds a "/" is used as it is.
+# hub, tag and pullPolicy fall back to global.hub, global.tag and global.imagePullPolicy; tag then to the
+# chart's version.
+hub: ""
+image: cni-agent
+tag: ""
+pullPolicy: ""
+# Names of Secrets, added to global.imagePullSecrets.
+imagePullSecrets: []
+
+# The node's directories.
+# cniBinDir: /opt/cni/bin
+# cniConfDir: /etc/cni/net.d
+# cniNetnsDir: /var/run/netns
+
+# Join the primary CNI's plugin list. With false, write a standalone file, as Multus needs.
+# chained: true
+# The file to join or to write. Empty: the one that the runtime picks.
+# cniConfFileName: ""
+# `multus` adds the NetworkAttachmentDefinition default/istio-cni.
+# provider: default
+
+# Leave the primary's file alone, and chain a copy that sorts first.
+istioOwnedCNIConfig: false
+istioOwnedCNIConfigFileName: ""
+# Do not chain a new node if cniBinDir holds none of the primary's plugins: the runtime would not find ours.
+requirePrimaryPlugins: true
+
+excludeNamespaces: [kube-system]
+# Namespaces whose pods start while the agent is away. Empty: the release's own.
+passWhenAway: []
+# What an agent that stops does with its entry: auto (keep it for an upgrade), keep or remove.
+onExit: auto
+# auto, nftables or iptables. `auto` follows global.nativeNftables if that is set.
+rulesBackend: auto
+# Seconds between audits of each mesh pod's rules.
+auditInterval: 30
+
+nodeReadiness:
+  # Publish the node condition CNIAgentReady.
+  enabled: true
+  # Removed from the node once the agent is ready. Empty leaves taints alone.
+  startupTaint: cni.istio.io/not-ready
+  # Put that taint back while the agent is not ready.
+  taintWhenNotReady: false
+  # Confine each agent to that condition and taint, on its own node. Applies from Kubernetes 1.30.
+  admissionPolicy: true
+
+# With node readiness, `helm uninstall` first runs a Job that stops the agents while they still have their RBAC.
+uninstallHook:
+  enabled: true
+  # How long it waits for them. The uninstall goes on afterwards in any case.
+  timeoutSeconds: 90
+  # Added to those for control-plane, not-ready and start-up taints.
+  tolerations: []
+
+ambient:
+  # enabled: false
+  # reconcileIptablesOnStartup: true
+  enablementSelectors:
+    - podSelector:
+        matchLabels:
+          istio.io/dataplane-mode: ambient
+    - namespaceSelector:
+        matchLabels:
+          istio.io/dataplane-mode: ambient
+      podSelector:
+        matchExpressions:
+          - key: istio.io/dataplane-mode
+            operator: NotIn
+            values: [none]
+  dnsCapture: true
+  ipv6: true
+
+# The first mode that is true acts: repairPods, deletePods, labelPods.
+repair:
+  enabled: true
+  # True unless one of the next two is.
+  # repairPods: true
+  deletePods: false
+  labelPods: false
+  initContainerName: istio-validation
+  brokenPodLabelKey: cni.istio.io/uninitialized
+  brokenPodLabelValue: "true"
+
+# On the host network the agent starts before the primary CNI makes the node Ready.
+hostNetwork: true
+healthPort: 15814
+# Where both ports listen. Empty: all addresses.
+healthAddress: ""
+# 0 turns it off; /metrics is on the health port too.
+monitoringPort: 15914
+
+startupProbe: {periodSeconds: 1, timeoutSeconds: 3, failureThreshold: 180}
+readinessProbe: {periodSeconds: 2, timeoutSeconds: 3, failureThreshold: 3}
+livenessProbe: {periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
+
+logging:
+  # debug, info, warn, error, fatal or none; or SCOPE:LEVEL,... Falls back to global.logging.level.
+  level: ""
+# More variables for the agent. They win over those that the chart derives.
+env: {}
+
+resources:
+  requests: {cpu: 100m, memory: 100Mi}
+resourceQuotas:
+  # enabled: false
+  pods: 5000
+updateStrategy:
+  type: RollingUpdate
+terminationGracePeriodSeconds: 30
+priorityClassName: system-node-critical
+nodeSelector: {}
+affinity: {}
+tolerations:
+  - operator: Exists
+podLabels: {}
+podAnnotations: {}
+daemonSetLabels: {}
+seccompProfile: {}
+seLinuxOptions: {}
+# Declare AppArmor by annotation, not by field. By default only before Kubernetes 1.30.
+# useAppArmorAnnotation: false
+revision: ""
+ownerName: ""
+
+# These two need the Prometheus operator.
+podMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+prometheusRule:
+  enabled: false
+  labels: {}
+
+cleanup:
+  # Install no agent, only a DaemonSet that unchains each node that has none.
+  enabled: false
+  # Delete the plugin file too. Under CRI-O, older pods still call it when they stop.
+  purge: false
+
+global:
+  logAsJson: false
+  networkPolicy:
+    enabled: false
+  # all, cluster or namespace: which objects this release holds.
+  resourceScope: all
+  # True: nftables. False: iptables. Unset: nftables where the kernel has it.
+  # nativeNftables: true

@@ -1,0 +1,363 @@
+# Written by daemonset/render from the chart. Needs Kubernetes 1.30 or later.
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: istio-cni
+  namespace: "istio-system"
+  labels:
+    app: istio-cni
+    app.kubernetes.io/instance: istio-cni
+    app.kubernetes.io/name: istio-cni
+    app.kubernetes.io/part-of: istio
+    app.kubernetes.io/version: 0.1.0
+    install.operator.istio.io/owning-resource: unknown
+    istio.io/rev: default
+    operator.istio.io/component: Cni
+    release: istio-cni
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: istio-cni-config
+  namespace: "istio-system"
+  labels:
+    app: istio-cni
+    app.kubernetes.io/instance: istio-cni
+    app.kubernetes.io/name: istio-cni
+    app.kubernetes.io/part-of: istio
+    app.kubernetes.io/version: 0.1.0
+    install.operator.istio.io/owning-resource: unknown
+    istio.io/rev: default
+    operator.istio.io/component: Cni
+    release: istio-cni
+data:
+  ALLOW_SWITCH_TO_HOST_NS: "false"
+  AMBIENT_ENABLED: "false"
+  AUDIT_INTERVAL: "30"
+  CHAINED_CNI_PLUGIN: "true"
+  EXCLUDE_NAMESPACES: kube-system
+  HEALTH_PORT: "15814"
+  ISTIO_OWNED_CNI_CONFIG: "false"
+  MONITORING_PORT: "15914"
+  NODE_READINESS: "true"
+  ON_EXIT: auto
+  REPAIR_BROKEN_POD_LABEL_KEY: cni.istio.io/uninitialized
+  REPAIR_BROKEN_POD_LABEL_VALUE: "true"
+  REPAIR_DELETE_PODS: "false"
+  REPAIR_ENABLED: "true"
+  REPAIR_INIT_CONTAINER_NAME: istio-validation
+  REPAIR_LABEL_PODS: "false"
+  REPAIR_REPAIR_PODS: "true"
+  REQUIRE_PRIMARY_PLUGINS: "true"
+  RULES_BACKEND: auto
+  STARTUP_TAINT: cni.istio.io/not-ready
+  TAINT_WHEN_NOT_READY: "false"
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: istio-cni
+  labels:
+    app: istio-cni
+    app.kubernetes.io/instance: istio-cni
+    app.kubernetes.io/name: istio-cni
+    app.kubernetes.io/part-of: istio
+    app.kubernetes.io/version: 0.1.0
+    install.operator.istio.io/owning-resource: unknown
+    istio.io/rev: default
+    operator.istio.io/component: Cni
+    release: istio-cni
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: istio-cni
+  labels:
+    app: istio-cni
+    app.kubernetes.io/instance: istio-cni
+    app.kubernetes.io/name: istio-cni
+    app.kubernetes.io/part-of: istio
+    app.kubernetes.io/version: 0.1.0
+    install.operator.istio.io/owning-resource: unknown
+    istio.io/rev: default
+    operator.istio.io/component: Cni
+    release: istio-cni
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: istio-cni}
+subjects:
+  - {kind: ServiceAccount, name: istio-cni, namespace: "istio-system"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: istio-cni
+  namespace: "istio-system"
+  labels:
+    app: istio-cni
+    app.kubernetes.io/instance: istio-cni
+    app.kubernetes.io/name: istio-cni
+    app.kubernetes.io/part-of: istio
+    app.kubernetes.io/version: 0.1.0
+    install.operator.istio.io/owning-resource: unknown
+    istio.io/rev: default
+    operator.istio.io/component: Cni
+    release: istio-cni
+rules:
+  # To tell an upgrade from an uninstall.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [istio-cni-node]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: istio-cni
+  namespace: "istio-system"
+  labels:
+    app: istio-cni
+    app.kubernetes.io/instance: istio-cni
+    app.kubernetes.io/name: istio-cni
+    app.kubernetes.io/part-of: istio
+    app.kubernetes.io/version: 0.1.0
+    install.operator.istio.io/owning-resource: unknown
+    istio.io/rev: default
+    operator.istio.io/component: Cni
+    release: istio-cni
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: istio-cni}
+subjects:
+  - {kind: ServiceAccount, name: istio-cni, namespace: "istio-system"}
+---
+# The agent and the plugin know this DaemonSet by its name, and istiod knows its pods by `k8s-app`.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: istio-cni-node
+  namespace: "istio-system"
+  labels:
+    app: istio-cni
+    app.kubernetes.io/instance: istio-cni
+    app.kubernetes.io/name: istio-cni
+    app.kubernetes.io/part-of: istio
+    app.kubernetes.io/version: 0.1.0
+    install.operator.istio.io/owning-resource: unknown
+    istio.io/rev: default
+    k8s-app: istio-cni-node
+    operator.istio.io/component: Cni
+    release: istio-cni
+spec:
+  selector:
+    matchLabels:
+      k8s-app: istio-cni-node
+  updateStrategy:
+    type: RollingUpdate
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/instance: istio-cni
+        app.kubernetes.io/name: istio-cni
+        app.kubernetes.io/part-of: istio
+        app.kubernetes.io/version: 0.1.0
+        istio.io/dataplane-mode: none
+        k8s-app: istio-cni-node
+        sidecar.istio.io/inject: "false"
+      annotations:
+        checksum/config: e260c4c07a1c162b64b4376593f6c04995073e5ae4cd1e4264ab26d411ee2e8d
+        prometheus.io/path: /metrics
+        prometheus.io/port: "15914"
+        prometheus.io/scrape: "true"
+        sidecar.istio.io/inject: "false"
+    spec:
+      serviceAccountName: istio-cni
+      hostNetwork: true
+      dnsPolicy: Default
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      priorityClassName: "system-node-critical"
+      terminationGracePeriodSeconds: 30
+      tolerations:
+        - operator: Exists
+        - key: cni.istio.io/not-ready
+          operator: Exists
+      containers:
+        - name: install-cni
+          image: "cni-agent:0.1.0"
+          terminationMessagePolicy: FallbackToLogsOnError
+          command: [install-cni]
+          args:
+            - "--log_output_level=info"
+          envFrom:
+            - configMapRef: {name: istio-cni-config}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            - name: POD_NAME
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
+            - name: POD_NAMESPACE
+              valueFrom:
+                fieldRef: {fieldPath: metadata.namespace}
+          ports:
+            - {name: health, containerPort: 15814, protocol: TCP}
+            - {name: metrics, containerPort: 15914, protocol: TCP}
+          livenessProbe:
+            httpGet:
+              path: /healthz
+              port: health
+            failureThreshold: 6
+            periodSeconds: 10
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet:
+              path: /readyz
+              port: health
+            failureThreshold: 3
+            periodSeconds: 2
+            timeoutSeconds: 3
+          startupProbe:
+            httpGet:
+              path: /healthz
+              port: health
+            failureThreshold: 180
+            periodSeconds: 1
+            timeoutSeconds: 3
+          resources:
+            requests:
+              cpu: 100m
+              memory: 100Mi
+          securityContext:
+            privileged: false
+            runAsNonRoot: false
+            runAsUser: 0
+            runAsGroup: 0
+            readOnlyRootFilesystem: true
+            # The runtime's default profile hides other processes' namespaces.
+            appArmorProfile: {type: Unconfined}
+            capabilities:
+              drop: [ALL]
+              add:
+                - CHOWN # keep the owner of the primary's file
+                - DAC_OVERRIDE # write in directories that root does not own
+                - NET_ADMIN # write rules and routes
+                - NET_RAW # iptables
+                - SYS_ADMIN # enter a pod's network namespace
+                - SYS_PTRACE # find it under the host's /proc
+          volumeMounts:
+            - {name: run, mountPath: /run}
+            - {name: cni-bin-dir, mountPath: /host/opt/cni/bin}
+            - {name: cni-net-dir, mountPath: /host/etc/cni/net.d}
+            - {name: cni-socket-dir, mountPath: /var/run/istio-cni}
+            - {name: cni-host-procfs, mountPath: /host/proc, readOnly: true}
+            - {name: cni-netns-dir, mountPath: /host/var/run/netns, mountPropagation: HostToContainer}
+      volumes:
+        - name: run
+          emptyDir: {medium: Memory, sizeLimit: 1Mi}
+        - name: cni-bin-dir
+          hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}
+        - name: cni-net-dir
+          hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}
+        - name: cni-socket-dir
+          hostPath: {path: /var/run/istio-cni, type: DirectoryOrCreate}
+        - name: cni-host-procfs
+          hostPath: {path: /proc, type: Directory}
+        - name: cni-netns-dir
+          hostPath: {path: "/var/run/netns", type: DirectoryOrCreate}
+---
+# RBAC can only let the agents patch every field of every node. This narrows that down.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: istio-cni-node-writes
+  labels:
+    app: istio-cni
+    app.kubernetes.io/instance: istio-cni
+    app.kubernetes.io/name: istio-cni
+    app.kubernetes.io/part-of: istio
+    app.kubernetes.io/version: 0.1.0
+    install.operator.istio.io/owning-resource: unknown
+    istio.io/rev: default
+    operator.istio.io/component: Cni
+    release: istio-cni
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [UPDATE]
+        resources: [nodes, nodes/status]
+  matchConditions:
+    - name: agent
+      expression: request.userInfo.username == "system:serviceaccount:istio-system:istio-cni"
+  variables:
+    - name: ownNode
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([])
+    - name: taint
+      expression: '"cni.istio.io/not-ready"'
+    - {name: after, expression: dyn(object)}
+    - {name: before, expression: dyn(oldObject)}
+    - name: afterTaints
+      expression: variables.after.?spec.?taints.orValue([])
+    - name: afterConditions
+      expression: variables.after.?status.?conditions.orValue([]).filter(c, c.type != "CNIAgentReady")
+    - name: beforeTaints
+      expression: variables.before.?spec.?taints.orValue([])
+    - name: beforeConditions
+      expression: variables.before.?status.?conditions.orValue([]).filter(c, c.type != "CNIAgentReady")
+  validations:
+    - expression: object.metadata.name in variables.ownNode
+      reason: Forbidden
+      message: an agent may change only its own node
+    - expression: >-
+        [variables.before.metadata, variables.after.metadata].all(fields, fields.all(key,
+          key in ["managedFields"] || variables.before.metadata[?key] == variables.after.metadata[?key]))
+      reason: Forbidden
+      message: an agent may not change this part of the node's metadata
+    - expression: >-
+        [variables.before.spec, variables.after.spec].all(fields, fields.all(key,
+          key in ["taints"] || variables.before.spec[?key] == variables.after.spec[?key]))
+      reason: Forbidden
+      message: an agent may not change this part of the node's spec
+    - expression: >-
+        [variables.before.status, variables.after.status].all(fields, fields.all(key,
+          key in ["conditions"] || variables.before.status[?key] == variables.after.status[?key]))
+      reason: Forbidden
+      message: an agent may not change this part of the node's status
+    - expression: >-
+        variables.afterTaints.filter(t, t.key != variables.taint) ==
+        variables.beforeTaints.filter(t, t.key != variables.taint)
+      reason: Forbidden
+      message: an agent may change only the start-up taint
+    - expression: variables.afterTaints.all(t, t.effect == "NoSchedule" || t in variables.beforeTaints)
+      reason: Forbidden
+      message: an agent may add the start-up taint only with the effect NoSchedule
+    - expression: >-
+        size(variables.afterConditions) == size(variables.beforeConditions) &&
+        variables.beforeConditions.all(c, c in variables.afterConditions)
+      reason: Forbidden
+      message: an agent may change only the condition CNIAgentReady
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: istio-cni-node-writes
+  labels:
+    app: istio-cni
+    app.kubernetes.io/instance: istio-cni
+    app.kubernetes.io/name: istio-cni
+    app.kubernetes.io/part-of: istio
+    app.kubernetes.io/version: 0.1.0
+    install.operator.istio.io/owning-resource: unknown
+    istio.io/rev: default
+    operator.istio.io/component: Cni
+    release: istio-cni
+spec:
+  policyName: istio-cni-node-writes
+  validationActions: [Deny]

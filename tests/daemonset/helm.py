@@ -1,0 +1,58 @@
+"""The chart, rendered by the real Helm."""
+
+import json
+import subprocess
+
+import yaml
+
+from tests.lab import needs
+from tests.lab.cluster.release import CHART
+
+
+class Refused(Exception):
+    pass
+
+
+class Rendered(list):
+    """The objects of one rendering."""
+
+    def find(self, kind, name=None):
+        found = [each for each in self if each["kind"] == kind and name in (None, each["metadata"]["name"])]
+        return found[0] if found else None
+
+    @property
+    def pod(self):
+        return self.find("DaemonSet")["spec"]["template"]["spec"]
+
+    @property
+    def container(self):
+        return self.pod["containers"][0]
+
+    @property
+    def environment(self):
+        return self.find("ConfigMap")["data"]
+
+    @property
+    def host_paths(self):
+        """The node's path behind each of the agent's mounts."""
+        paths = {volume["name"]: volume["hostPath"]["path"] for volume in self.pod["volumes"] if "hostPath" in volume}
+        mounts = self.container["volumeMounts"]
+        return {mount["mountPath"]: paths[mount["name"]] for mount in mounts if mount["name"] in paths}
+
+    @property
+    def permissions(self):
+        """What the agent's account may do, each as "VERB RESOURCE"."""
+        bindings = [each for each in self if each["kind"].endswith("RoleBinding")]
+        roles = [each["roleRef"] for each in bindings if each["subjects"][0]["name"] == "istio-cni"]
+        rules = [rule for role in roles for rule in self.find(role["kind"], role["name"])["rules"]]
+        return {f"{verb} {resource}" for rule in rules for verb in rule["verbs"] for resource in rule["resources"]}
+
+
+def render(*settings, values=None, kubernetes="1.34.0", chart=CHART):
+    """Each of `settings` is an argument of --set, and `values` is a values file."""
+    command = [needs.program("helm"), "template", "istio-cni", chart, "--namespace=istio-system", "--values=-"]
+    flags = [f"--kube-version={kubernetes}", *(f"--set={setting}" for setting in settings)]
+    done = subprocess.run([*command, *flags], input=json.dumps(values or {}), capture_output=True, text=True)
+    if done.returncode != 0:
+        raise Refused(done.stderr)
+    return Rendered(filter(None, yaml.safe_load_all(done.stdout)))

@@ -1,0 +1,177 @@
+"""Container images, built with no registry and kept as archives under the cache."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.lab import needs
+
+STORE = needs.CACHE / "images"
+SUITE = "bookworm"
+BASE = f"localhost/debian:{SUITE}"
+_UNUSED_FOR = 3600  # seconds after which a superseded archive goes
+
+
+@dataclass(frozen=True)
+class Image:
+    name: str  # its tag is a digest of what went in
+    archive: Path
+
+
+def agent():
+    """The product's image, built from the Dockerfile and the working tree."""
+    with tempfile.TemporaryDirectory() as context:
+        _copy_build_context(Path(context))
+        return _cached("cni-agent", _digest(Path(context)), lambda name: _build_agent(name, context))
+
+
+def toolbox():
+    """Busybox, and /bin/probe from probe.c. With no command it idles, so it is the sandbox image too."""
+    source, busybox = Path(__file__).with_name("probe.c"), Path(needs.program("busybox"))
+
+    def build(name):
+        with tempfile.TemporaryDirectory() as scratch:
+            programs = Path(scratch)
+            _run(needs.program("gcc"), "-static", "-Os", "-Wall", "-o", programs / "probe", source)
+            shutil.copy(busybox, programs / "busybox")
+            for applet in set(_run(busybox, "--list").split()) - {"busybox"}:
+                (programs / applet).symlink_to("busybox")
+            _assemble(name, "scratch", {"/bin": programs}, ["/bin/probe"])
+
+    return _cached("toolbox", _digest(source, busybox), build)
+
+
+def from_files(repository, files, *, command=(), base=None):
+    """An image of local files: `files` maps each path inside to a file or directory here.
+
+    It is built on the `Image` `base`; by default on the toolbox.
+    """
+    base = base or toolbox()
+    digest = _digest(*map(Path, files.values()), salt=repr((list(files), command, base.name)))
+    return _cached(repository, digest, lambda name: _assemble(name, base, files, command))
+
+
+def run_in(image, *command):
+    """Run a command on the image's file system, with no cluster, and return what it printed."""
+    with _store(), _container(image) as container:
+        return _buildah("run", "--isolation=chroot", container, "--", *command)
+
+
+def _cached(repository, digest, build):
+    image = Image(f"localhost/{repository}:{digest}", STORE / f"{repository}.{digest}.tar")
+    with _store():
+        if not image.archive.exists():
+            build(image.name)
+            partial = STORE / "partial"
+            partial.unlink(missing_ok=True)
+            _buildah("push", "--quiet", image.name, f"docker-archive:{partial}:{image.name}")
+            partial.rename(image.archive)
+            _forget_older(repository)
+        image.archive.touch()
+    return image
+
+
+def _forget_older(repository):
+    for archive in STORE.glob(f"{repository}.*.tar"):
+        if time.time() - archive.stat().st_mtime > _UNUSED_FOR:
+            archive.unlink()
+            _buildah("rmi", f"localhost/{repository}:{archive.name.split('.')[-2]}", check=False)
+
+
+def _copy_build_context(context):
+    """Copy what .dockerignore admits, so that an edit during the build cannot land under the wrong digest."""
+    lines = (needs.REPO / ".dockerignore").read_text().split()
+    for name in ["Dockerfile", ".dockerignore", *(line[1:] for line in lines if line.startswith("!"))]:
+        source = needs.REPO / name
+        if source.is_dir():
+            shutil.copytree(source, context / name, ignore=shutil.ignore_patterns("__pycache__", "istio-cni"))
+        else:
+            shutil.copy(source, context / name)
+
+
+def _build_agent(name, context):
+    if not _buildah("images", "--quiet", BASE, check=False):
+        _build_base()
+    secrets = {
+        "pip_ca": os.environ.get("PIP_CERT") or os.environ.get("SSL_CERT_FILE"),
+        "pip_conf": os.environ.get("PIP_CONFIG_FILE"),
+    }
+    given = [f"--secret=id={key},src={path}" for key, path in secrets.items() if path and Path(path).is_file()]
+    options = ["--isolation=chroot", "--layers", "--pull-never", f"--build-arg=BASE_IMAGE={BASE}"]
+    _buildah("bud", *options, *given, f"--tag={name}", context)
+
+
+def _build_base():
+    """A minimal Debian, whose apt uses this machine's proxy and date settings."""
+    settings = _run(needs.program("apt-config"), "dump").splitlines()
+    wanted = ("acquire::check-", "acquire::http::proxy", "acquire::https::proxy")
+    options = [f"--aptopt={line}" for line in settings if line.lower().startswith(wanted)]
+    with tempfile.TemporaryDirectory() as scratch:
+        archive = Path(scratch) / "base.tar"
+        _run_with_private_mounts("mmdebstrap", "--variant=minbase", *options, SUITE, archive)
+        with _container("scratch") as container:
+            _buildah("add", "--quiet", container, archive, "/")
+            _buildah("commit", "--quiet", container, BASE)
+
+
+def _assemble(name, base, files, command):
+    with _container(base) as container:
+        for target, source in files.items():
+            _buildah("copy", "--quiet", container, source, target)
+        if command:
+            _buildah("config", f"--cmd={json.dumps(list(command))}", container)
+        _buildah("commit", "--quiet", container, name)
+
+
+@contextmanager
+def _container(base):
+    container = _buildah("from", "--quiet", "--pull-never", getattr(base, "name", base)).strip()
+    try:
+        yield container
+    finally:
+        _buildah("rm", container)
+
+
+@contextmanager
+def _store():
+    needs.root()
+    STORE.mkdir(parents=True, exist_ok=True)
+    with (STORE / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _buildah(*args, check=True):
+    storage = [f"--root={STORE / 'storage'}", f"--runroot={STORE / 'run'}", "--storage-driver=overlay"]
+    settings = STORE / "containers.conf"  # by default it puts a lock file in the machine's CNI directory
+    settings.write_text(f'[network]\nnetwork_config_dir = "{STORE / "networks"}"\n')
+    return _run_with_private_mounts("buildah", *storage, *args, check=check, CONTAINERS_CONF=str(settings))
+
+
+def _run_with_private_mounts(name, *args, **options):
+    private = ["--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    return _run(needs.program("unshare"), *private, needs.program(name), *args, **options)
+
+
+def _run(*command, check=True, **variables):
+    environment = {**os.environ, "PATH": needs.SEARCH_PATH, **variables}
+    done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert not check or done.returncode == 0, f"{command}:\n{done.stdout[-3000:]}{done.stderr[-3000:]}"
+    return done.stdout
+
+
+def _digest(*paths, salt=""):
+    digest = hashlib.sha256(salt.encode())
+    for root in paths:
+        for path in [root] if root.is_file() else sorted(filter(Path.is_file, root.rglob("*"))):
+            digest.update(f"{path.relative_to(root)}\0".encode())
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]

@@ -1,0 +1,255 @@
+"""One real node: containerd, the kubelet and kube-proxy, in namespaces of its own."""
+
+import errno
+import json
+import shutil
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.lab import needs
+from tests.lab.cluster import node_config
+from tests.lab.wait import until
+
+GATEWAY = "10.200.0.1"  # the control plane's address, on the bridge that joins the nodes
+PRIMARY = "10-lab.conflist"
+_NAMESPACES = ["--net", "--mount", "--pid", "--uts", "--ipc", "--cgroup"]
+
+
+class Node:
+    """`config_dir`, `bin_dir` and `run_dir` are the node's own directories, as this process reaches them."""
+
+    def __init__(self, cluster, number):
+        self.name = f"node-{number}"
+        self.address = f"10.200.0.{10 + number}"
+        self.pod_range = f"10.244.{number}.0/24"
+        self.directory = cluster.enclosure.directory / self.name
+        self.bin_dir = self.directory / "bin"
+        self.pod_logs = self.directory / "pod-logs"
+        self.pid = None  # of its first process
+        self._cluster = cluster
+        self._first = None
+        self._daemons = {}
+        self._images = set()
+        self.bin_dir.mkdir(parents=True)
+        self._disk = self._mount_config_disk()
+        self.config_dir = Path(f"/proc/{self._disk.pid}/root{self.directory}/net.d")
+        self.reset_cni()
+
+    def __repr__(self):
+        return self.name
+
+    # Files and commands
+
+    def path(self, inside):
+        """A path of the running node. Follow no absolute link under it: that would lead to the machine."""
+        inside = Path(inside)
+        if inside.is_relative_to("/var/run"):
+            inside = "/run" / inside.relative_to("/var/run")
+        assert self.pid, f"{self.name} is off"
+        return Path(f"/proc/{self.pid}/root{inside}")
+
+    @property
+    def run_dir(self):
+        return self.path("/var/run/istio-cni")
+
+    def command(self, *command):
+        """The command line that runs `command` on the node."""
+        enter = [needs.program("nsenter"), f"--target={self.pid}", *_NAMESPACES]
+        return [*self._cluster.enclosure.launcher(self.name), *enter, *map(str, command)]
+
+    def run(self, *command, check=True, input=""):
+        """Run a command on the node, and return what it printed."""
+        options = {"env": self._cluster.environment, "input": input, "capture_output": True, "text": True}
+        done = subprocess.run(self.command(*command), timeout=120, **options)
+        assert not check or done.returncode == 0, f"{command} on {self.name}: {done.stdout}{done.stderr}"
+        return done.stdout
+
+    def ctr(self, *args, check=True):
+        return self.run("ctr", f"--address={node_config.SOCKET}", "--namespace=k8s.io", *args, check=check)
+
+    def load_image(self, image):
+        if image not in self._images:
+            self.ctr("images", "import", image.archive)
+            self._images.add(image)
+
+    def log(self, program):
+        """What containerd, kubelet or kube-proxy has logged."""
+        return (self.directory / f"{program}.log").read_text(errors="replace")
+
+    # The CNI config
+
+    def primary(self, *, single=False, **changes):
+        """The primary's own config: a list, or with `single` the form of a `.conf`."""
+        plugin = {**node_config.primary_plugin(self.pod_range), **changes}
+        return {"cniVersion": "1.0.0", "name": "lab", **(plugin if single else {"plugins": [plugin]})}
+
+    def write_config(self, name, config):
+        staged = self.config_dir / "lab.staged"
+        staged.write_text(json.dumps(config, indent=2) + "\n")
+        staged.replace(self.config_dir / name)
+
+    def configs(self):
+        """Each file that a runtime would consider, parsed, in the runtime's order."""
+        paths = [path for path in self.config_dir.iterdir() if path.suffix in (".conf", ".conflist", ".json")]
+        try:
+            return {path.name: json.loads(path.read_text()) for path in sorted(paths)}
+        except FileNotFoundError:
+            return self.configs()
+
+    def chain(self):
+        """The types of the plugins that the runtime calls."""
+        first = next(iter(self.configs().values()), {"plugins": []})
+        return [plugin["type"] for plugin in first.get("plugins", [first])]
+
+    def reset_cni(self):
+        """Leave only the primary's config and plugins."""
+        self.write_config(PRIMARY, self.primary())
+        plugins = ("bridge", "host-local", "loopback")
+        for directory, kept in [(self.config_dir, (PRIMARY,)), (self.bin_dir, plugins)]:
+            for path in directory.iterdir():
+                if path.name not in kept:
+                    path.unlink()
+        for name in plugins:
+            if not (self.bin_dir / name).exists():
+                shutil.copy(needs.reference_plugin(name), self.bin_dir)
+
+    # The Node object
+
+    def read(self):
+        return self._cluster.api.request("GET", f"/api/v1/nodes/{self.name}")
+
+    def patch(self, patch):
+        return self._cluster.api.request("PATCH", f"/api/v1/nodes/{self.name}", patch)
+
+    def condition(self, kind="CNIAgentReady"):
+        conditions = self.read()["status"].get("conditions", [])
+        return next((condition for condition in conditions if condition["type"] == kind), None)
+
+    def taints(self):
+        return [taint["key"] for taint in self.read()["spec"].get("taints", [])]
+
+    def taint(self, key, effect="NoSchedule"):
+        self._cluster.kubectl("taint", "--overwrite", "node", self.name, f"{key}:{effect}")
+
+    def wait_ready(self):
+        def ready():
+            if not self._cluster.api.find(f"/api/v1/nodes/{self.name}"):
+                return False
+            held = any(key.startswith("node.kubernetes.io/") for key in self.taints())
+            return not held and (self.condition("Ready") or {}).get("status") == "True"
+
+        until(ready, lambda: f"{self.name} to be Ready:\n{self.log('kubelet')[-3000:]}", 90, 0.1)
+
+    # Faults
+
+    def power_off(self):
+        """Kill every process at once. /run, the network and all mounts are lost; the disks stay."""
+        self._cluster.enclosure.kill(self.name)
+        for process in filter(None, [self._first, *self._daemons.values()]):
+            process.communicate()
+        self._daemons, self._first, self.pid = {}, None, None
+
+    def power_on(self):
+        """Boot, and return once containerd answers."""
+        on_disk = [needs.program("nsenter"), f"--target={self._disk.pid}", "--mount"]
+        unshare = [needs.program("unshare"), *_NAMESPACES, "--fork", "--kill-child"]
+        boot = ["bash", Path(__file__).with_name("boot.sh"), self.directory, self.name]
+        self._first, answer = self._hold(self.name, *on_disk, *unshare, *boot)
+        self.pid = int(answer)
+        self._plug_in()
+        self.start_containerd()
+        self.load_image(self._cluster.toolbox)
+        kubeconfig = self._cluster.kubeconfig
+        self._start("kube-proxy", node_config.kube_proxy(self.name, kubeconfig))
+        self._start("kubelet", node_config.kubelet(), f"--kubeconfig={kubeconfig}", f"--node-ip={self.address}")
+
+    def power_cut(self):
+        self.power_off()
+        self.power_on()
+
+    def stop_containerd(self):
+        """Kill containerd. Its containers go on running."""
+        self.run("sh", "-c", "kill -KILL $(cat /run/containerd.pid)")
+        self._daemons.pop("containerd").wait()
+
+    def start_containerd(self):
+        self._start("containerd", node_config.containerd(self._cluster.toolbox.name))
+        socket = self.path(node_config.SOCKET)
+        until(
+            lambda: socket.exists() and "Server" in self.ctr("version", check=False),
+            lambda: f"containerd on {self.name}:\n{self.log('containerd')[-3000:]}",
+            60,
+            0.05,
+        )
+
+    def restart_containerd(self):
+        self.stop_containerd()
+        self.start_containerd()
+
+    @contextmanager
+    def config_disk_full(self):
+        """The file system of the config directory has no free block meanwhile."""
+        filler = self.config_dir / "lab.filler"
+        try:
+            with filler.open("wb", buffering=0) as file:
+                try:
+                    while True:
+                        file.write(bytes(1 << 16))
+                except OSError as error:
+                    if error.errno != errno.ENOSPC:
+                        raise
+            yield
+        finally:
+            filler.unlink(missing_ok=True)
+
+    def close(self):
+        self.power_off()
+        self._disk.communicate()
+
+    def _mount_config_disk(self):
+        """A small file system that can be filled, held by a process that outlives power cuts."""
+        script = 'mkdir "$0" && mount -t tmpfs -o size=16m,mode=755 tmpfs "$0" && echo mounted && read _'
+        unshare = [needs.program("unshare"), "--mount", "--propagation=private"]
+        return self._hold("disks", *unshare, "sh", "-c", script, self.directory / "net.d")[0]
+
+    def _hold(self, group, *command):
+        """Start a process that prints one line when it is set up, and lives until its stdin closes."""
+        process = subprocess.Popen(
+            [*self._cluster.enclosure.launcher(group), *command],
+            env=self._cluster.environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        answer = process.stdout.readline()
+        assert answer, f"{self.name} did not start: {process.communicate()[1]}"
+        return process, answer
+
+    def _plug_in(self):
+        network = self._cluster.network
+        network.run("ip", "link", "delete", self.name, check=False)  # the kernel frees the last boot's lazily
+        mac = "02:00:" + ":".join(f"{int(part):02x}" for part in self.address.split("."))
+        network.ip(
+            f"link add {self.name} type veth peer name eth0 address {mac} netns {self.pid}",
+            f"link set {self.name} master lab0 up",
+            f"route replace {self.pod_range} via {self.address}",
+        )
+        others = [node for node in self._cluster.nodes if node is not self]
+        commands = [
+            "link set lo up",
+            f"address add {self.address}/24 dev eth0",
+            "link set eth0 up",
+            f"route add default via {GATEWAY}",
+            *(f"route add {node.pod_range} via {node.address}" for node in others),
+        ]
+        self.run("ip", "-batch", "-", input="\n".join(commands) + "\n")
+
+    def _start(self, program, config, *args):
+        config_file = self.directory / f"{program}.config"
+        config_file.write_text(config)
+        noting_pid = ["sh", "-c", f'echo $$ >/run/{program}.pid && exec "$@"', "-"]
+        command = self.command(*noting_pid, needs.program(program), f"--config={config_file}", *args)
+        self._daemons[program] = self._cluster.spawn(command, self.directory / f"{program}.log")

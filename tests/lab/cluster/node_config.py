@@ -1,0 +1,78 @@
+"""The settings of a node's programs."""
+
+import json
+
+POD_RANGE = "10.244.0.0/16"
+SOCKET = "/run/containerd/containerd.sock"
+
+
+def primary_plugin(pod_range):
+    """The primary CNI: a bridge, with addresses from the node's own range."""
+    ipam = {"type": "host-local", "ranges": [[{"subnet": pod_range}]], "routes": [{"dst": "0.0.0.0/0"}]}
+    return {"type": "bridge", "bridge": "cni0", "isGateway": True, "hairpinMode": True, "ipam": ipam}
+
+
+def containerd(sandbox_image):
+    return f"""\
+version = 2
+disabled_plugins = [
+  "io.containerd.snapshotter.v1.aufs",
+  "io.containerd.snapshotter.v1.btrfs",
+  "io.containerd.snapshotter.v1.devmapper",
+  "io.containerd.snapshotter.v1.zfs",
+]
+
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{sandbox_image}"
+disable_apparmor = true
+disable_cgroup = true
+disable_hugetlb_controller = true
+restrict_oom_score_adj = true
+
+[plugins."io.containerd.grpc.v1.cri".cni]
+bin_dir = "/opt/cni/bin"
+conf_dir = "/etc/cni/net.d"
+"""
+
+
+def kubelet():
+    return json.dumps(
+        {
+            "apiVersion": "kubelet.config.k8s.io/v1beta1",
+            "kind": "KubeletConfiguration",
+            "containerRuntimeEndpoint": f"unix://{SOCKET}",
+            # Only the cluster's own namespaces can reach it.
+            "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
+            "authorization": {"mode": "AlwaysAllow"},
+            "featureGates": {"KubeletInUserNamespace": True, "KubeletCrashLoopBackOffMax": True},
+            "crashLoopBackOff": {"maxContainerRestartPeriod": "2s"},
+            "cgroupDriver": "cgroupfs",
+            "cgroupsPerQOS": False,
+            "enforceNodeAllocatable": [],
+            "failSwapOn": False,
+            "oomScoreAdj": 0,
+            "localStorageCapacityIsolation": False,
+            "evictionHard": {"nodefs.available": "0%"},
+            "imageGCHighThresholdPercent": 100,
+            "resolvConf": "",
+            "volumePluginDir": "/var/lib/kubelet/volume-plugins",
+            "nodeStatusUpdateFrequency": "2s",
+            "maxPods": 250,
+        }
+    )
+
+
+def kube_proxy(name, kubeconfig):
+    return json.dumps(
+        {
+            "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+            "kind": "KubeProxyConfiguration",
+            "hostnameOverride": name,
+            "clientConnection": {"kubeconfig": str(kubeconfig)},
+            "clusterCIDR": POD_RANGE,
+            "mode": "iptables",
+            "oomScoreAdj": 0,
+            # Zero leaves each alone: the table's size is the whole machine's.
+            "conntrack": {"maxPerCore": 0, "tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s"},
+        }
+    )

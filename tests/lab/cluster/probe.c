@@ -1,0 +1,58 @@
+/* The program in the lab's pods: it tells, by real traffic, whether its pod is captured.
+ *
+ *   probe                       do nothing until SIGTERM
+ *   probe ADDRESS PORT [proxy]  connect there at once and five times a second; print each new verdict
+ *
+ * Nothing listens at ADDRESS:PORT, so a connection succeeds only if it was redirected to a proxy.
+ * With `proxy`, this program listens on the proxy's outbound port itself.
+ */
+#include <arpa/inet.h>
+#include <errno.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/time.h>
+#include <unistd.h>
+
+enum { OUTBOUND_PORT = 15001 };
+
+static void leave(int signal_number) {
+    (void)signal_number;
+    _exit(0);
+}
+
+static int listen_as_proxy(void) {
+    struct sockaddr_in any = {.sin_family = AF_INET, .sin_port = htons(OUTBOUND_PORT)};
+    int listener = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0), on = 1;
+    setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    if (bind(listener, (struct sockaddr *)&any, sizeof any) || listen(listener, 16)) {
+        perror("listen");
+        exit(1);
+    }
+    return listener;
+}
+
+static const char *verdict_on(const struct sockaddr_in *target) {
+    struct timeval patience = {.tv_sec = 5};
+    int client = socket(AF_INET, SOCK_STREAM, 0);
+    setsockopt(client, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
+    int error = connect(client, (const struct sockaddr *)target, sizeof *target) ? errno : 0;
+    close(client);
+    return error == 0 ? "captured" : error == ECONNREFUSED ? "uncaptured" : "unreachable";
+}
+
+int main(int argc, char **argv) {
+    signal(SIGTERM, leave);
+    while (argc < 3) pause();
+
+    struct sockaddr_in target = {
+        .sin_family = AF_INET, .sin_port = htons(atoi(argv[2])), .sin_addr.s_addr = inet_addr(argv[1])};
+    int listener = argc > 3 ? listen_as_proxy() : -1;
+    for (const char *last = "";; usleep(200000)) {
+        const char *verdict = verdict_on(&target);
+        if (strcmp(verdict, last)) dprintf(STDOUT_FILENO, "%s\n", last = verdict);
+        for (int accepted; (accepted = accept(listener, NULL, NULL)) >= 0;) close(accepted);
+    }
+}

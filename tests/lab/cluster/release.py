@@ -1,0 +1,100 @@
+"""A Helm release on the local cluster, and the agents that it runs."""
+
+import json
+from contextlib import contextmanager
+
+from tests.lab import needs
+from tests.lab.wait import until
+
+CHART = needs.REPO / "daemonset" / "chart"
+NAMESPACE = "istio-system"
+NAME = "istio-cni"
+DAEMONSET = f"/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/istio-cni-node"
+
+
+class Release:
+    """`values` are laid over the lab's own: the image, and short periods."""
+
+    def __init__(self, cluster):
+        self._cluster = cluster
+
+    def install(self, values=None, *, chart=CHART, name=NAME, wait=True):
+        """Install, or upgrade to exactly these values. With `wait`, until the agents are new and Ready."""
+        lab = {"image": self._cluster.agent_image().name, "pullPolicy": "Never"}
+        if chart == CHART:
+            lab |= {"readinessProbe": {"periodSeconds": 1, "failureThreshold": 1}}
+        files = []
+        for index, layer in enumerate([lab, values or {}]):
+            path = self._cluster.enclosure.directory / f"values-{index}.json"
+            path.write_text(json.dumps(layer))
+            files.append(f"--values={path}")
+        options = ["--install", "--reset-values", "--disable-openapi-validation", f"--namespace={NAMESPACE}"]
+        self._cluster.helm("upgrade", name, chart, *options, *files)
+        if wait:
+            self.wait_ready()
+
+    upgrade = install
+
+    def uninstall(self, *flags, name=NAME):
+        self._cluster.helm("uninstall", name, f"--namespace={NAMESPACE}", "--timeout=90s", *flags)
+
+    def rolled_out(self, daemonset=DAEMONSET):
+        found = self._cluster.api.request("GET", daemonset)
+        status, wanted = found["status"], found["status"]["desiredNumberScheduled"]
+        counts = [status.get(key, 0) for key in ("updatedNumberScheduled", "numberAvailable")]
+        seen = status.get("observedGeneration") == found["metadata"]["generation"]
+        return seen and wanted > 0 and counts == [wanted, wanted] and not status["numberMisscheduled"]
+
+    def wait_ready(self, daemonset=DAEMONSET, timeout=90):
+        until(lambda: self.rolled_out(daemonset), lambda: f"the roll-out:\n{self.describe()}", timeout, 0.1)
+
+    def describe(self):
+        """The events and last log lines of each pod in the release's namespace."""
+        pods = self._cluster.pods(NAMESPACE)
+        return "\n".join(f"--- {pod}: {pod.events()}\n{pod.log()[-4000:]}" for pod in pods)
+
+    def agents(self):
+        return self._cluster.pods(NAMESPACE, labels="k8s-app=istio-cni-node")
+
+    def agent(self, node):
+        """The agent's pod on a node, once there is one."""
+
+        def found():
+            return self._cluster.pods(NAMESPACE, labels="k8s-app=istio-cni-node", node=node)
+
+        return until(found, f"an agent on {node}", 60, 0.1)[0]
+
+    def get(self, node, path, port="health"):
+        """Ask a node's agent over HTTP, as the kubelet does. Returns the status and the text."""
+        agent = self.agent(node)
+        ports = agent.read()["spec"]["containers"][0]["ports"]
+        number = next(each["containerPort"] for each in ports if each["name"] == port)
+        return self._cluster.http_get(agent.ip, number, path)
+
+    def kill_agent(self, node):
+        """kill -9. The kubelet starts it again."""
+        agent = self.agent(node)
+
+        def killed():
+            container = agent.status["containerStatuses"][0].get("containerID", "").partition("://")[2]
+            tasks = [line.split() for line in node.ctr("tasks", "list").splitlines()]
+            running = any(task[0] == container and task[-1] == "RUNNING" for task in tasks)
+            return running and node.ctr("tasks", "kill", "--signal=SIGKILL", container) is not None
+
+        until(killed, f"a running agent on {node}", 60, 0.1)
+
+    @contextmanager
+    def agent_down(self, node):
+        """kill -9, and hide the image meanwhile, so that the kubelet cannot start the agent again."""
+        agent = self.agent(node)
+        image = agent.read()["spec"]["containers"][0]["image"]
+        hidden = "localhost/hidden:agent"
+        node.ctr("images", "tag", "--force", image, hidden)
+        node.ctr("images", "remove", image)
+        try:
+            self.kill_agent(node)
+            until(lambda: not agent.is_ready(), f"the kubelet to miss {agent}", 30, 0.1)
+            yield
+        finally:
+            node.ctr("images", "tag", "--force", hidden, image)
+            node.ctr("images", "remove", hidden)
