@@ -189,7 +189,8 @@ class Capturer:
         backend, finding = survey.best
         if finding.holds < Holds.UPSTREAM:
             state, detail = State.MISSING, "there are no capture rules"
-        elif finding.holds is Holds.UPSTREAM:
+        elif finding.holds is Holds.UPSTREAM and not (survey.unrouted and survey.spec.kind is Kind.AMBIENT):
+            # Upstream's sidecar rules may stem from other annotations, so we cannot know their routing.
             state, detail = State.FOREIGN, f"captured by Istio's own rules on {backend}"
         elif finding.holds is Holds.ALTERED:
             state, detail = State.ALTERED, finding.difference
@@ -206,7 +207,7 @@ class Capturer:
         holds = survey.findings[backend].holds
         try:
             routing.add(visit, survey.unrouted)  # it does nothing until rules mark packets
-            if holds is not Holds.INTACT:
+            if holds not in (Holds.INTACT, Holds.UPSTREAM):
                 self._drivers[backend].write(visit, survey.spec)
         except (OSError, CaptureError):
             if holds < Holds.UPSTREAM:

@@ -103,7 +103,7 @@ class Iptables:
         # The kernel takes a rule that tests an owner only from the user namespace that owns the pod's.
         with visit.netns.foreign_owner() as userns:
             whole = script.replacement(before, old, new)
-            size = sum(len(rules) for tables in (old, new) for t in tables.values() for rules in t.values())
+            size = sum(len(rules) for chains in new.values() for rules in chains.values())
             if userns is None or self._variant == "legacy" or size <= _MOST_RULES_IN_USERNS:
                 restore(whole, userns)
             else:

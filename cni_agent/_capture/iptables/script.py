@@ -21,20 +21,31 @@ def replacement(saved: Tables, old: Tables, new: Tables) -> str:
 
 def without_owner_rules(tables: Tables) -> Tables:
     return {
-        table: {chain: [rule for rule in rules if not _tests_owner(rule)] for chain, rules in chains.items()}
+        table: {
+            chain: [] if _held_back(chain, rules) else [rule for rule in rules if not _tests_owner(rule)]
+            for chain, rules in chains.items()
+        }
         for table, chains in tables.items()
     }
 
 
 def owner_insertions(tables: Tables) -> str:
-    """A script that puts back what `without_owner_rules` left out of chains that hold only our rules."""
+    """A script that puts back what `without_owner_rules` left out."""
     lines = []
     for table, chains in tables.items():
         lines.append(f"*{table}")
         for chain, rules in chains.items():
-            lines += [f"-I {chain} {n} {rule}" for n, rule in enumerate(rules, 1) if _tests_owner(rule)]
+            if _held_back(chain, rules):
+                lines += [f"-A {chain} {rule}" for rule in rules]
+            else:
+                lines += [f"-I {chain} {n} {rule}" for n, rule in enumerate(rules, 1) if _tests_owner(rule)]
         lines.append("COMMIT")
     return "".join(f"{line}\n" for line in lines)
+
+
+def _held_back(chain: str, rules: list[str]) -> bool:
+    """Positions in a built-in chain depend on other programs, so our rules go there in one piece."""
+    return chain in BUILT_IN and any(map(_tests_owner, rules))
 
 
 def _tests_owner(rule: str) -> bool:

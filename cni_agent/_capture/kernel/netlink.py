@@ -40,7 +40,7 @@ def items(data: bytes, offset: int = 0) -> Iterator[tuple[int, bytes]]:
     while offset + 4 <= len(data):
         length, kind = _ATTRIBUTE.unpack_from(data, offset)
         yield kind & _TYPE_BITS, data[offset + 4 : offset + length]
-        offset += max(4, (length + 3) & ~3)
+        offset += (length + 3) & ~3 or 4
 
 
 def attributes(data: bytes, offset: int = 0) -> dict[int, bytes]:
@@ -120,7 +120,7 @@ def _messages(data: bytes) -> Iterator[tuple[int, int, bytes]]:
     while offset < len(data):
         length, kind, flags = _HEADER.unpack_from(data, offset)
         yield kind, flags, data[offset + _HEADER.size : offset + length]
-        offset += max(_HEADER.size, (length + 3) & ~3)
+        offset += (length + 3) & ~3 or _HEADER.size
 
 
 def _check(payload: bytes) -> None:

@@ -70,13 +70,8 @@ def chains(link: Netlink, family: int) -> dict[str, dict[str, Hook | None]]:
     """The chains of each table."""
     found: dict[str, dict[str, Hook | None]] = {}
     for payload in link.query(_dump(nfgen_msg, nft.NFT_MSG_GETCHAIN, family)):
-        attrs = attributes(payload, _NFGEN_SIZE)
-        hook = None
-        if _CHAIN_HOOK in attrs:
-            place = attributes(attrs[_CHAIN_HOOK])
-            number, priority = _HOOK_VALUES.unpack(place[_HOOK_NUMBER] + place[_HOOK_PRIORITY])
-            hook = Hook(text(attrs[_CHAIN_TYPE]), number, priority, int.from_bytes(attrs[_CHAIN_POLICY]))
-        found.setdefault(text(attrs[_CHAIN_TABLE]), {})[text(attrs[_CHAIN_NAME])] = hook
+        table, name, hook = _read_chain(payload[_NFGEN_SIZE:])
+        found.setdefault(table, {})[name] = hook
     return found
 
 
@@ -84,10 +79,28 @@ def rules(link: Netlink, table: str) -> dict[str, list[DumpedRule]]:
     """The rules of each chain of an inet table that has any."""
     found: dict[str, list[DumpedRule]] = {}
     for payload in link.query(_dump(nft.nft_rule_msg, nft.NFT_MSG_GETRULE, INET, ("NFTA_RULE_TABLE", table))):
-        attrs = attributes(payload, _NFGEN_SIZE)
-        rule = DumpedRule(attrs.get(_RULE_EXPRESSIONS, b""), attrs.get(_RULE_USERDATA, b""))
-        found.setdefault(text(attrs[_RULE_CHAIN]), []).append(rule)
+        chain, rule = _read_rule(payload[_NFGEN_SIZE:])
+        found.setdefault(chain, []).append(rule)
     return found
+
+
+# Pods with like rules dump the very same bytes, handles included, so most messages are read only once.
+@lru_cache(maxsize=128)
+def _read_chain(body: bytes) -> tuple[str, str, Hook | None]:
+    attrs = attributes(body)
+    hook = None
+    if _CHAIN_HOOK in attrs:
+        place = attributes(attrs[_CHAIN_HOOK])
+        number, priority = _HOOK_VALUES.unpack(place[_HOOK_NUMBER] + place[_HOOK_PRIORITY])
+        hook = Hook(text(attrs[_CHAIN_TYPE]), number, priority, int.from_bytes(attrs[_CHAIN_POLICY]))
+    return text(attrs[_CHAIN_TABLE]), text(attrs[_CHAIN_NAME]), hook
+
+
+@lru_cache(maxsize=256)
+def _read_rule(body: bytes) -> tuple[str, DumpedRule]:
+    attrs = attributes(body)
+    rule = DumpedRule(attrs.get(_RULE_EXPRESSIONS, b""), attrs.get(_RULE_USERDATA, b""))
+    return text(attrs[_RULE_CHAIN]), rule
 
 
 def set_names(link: Netlink, table: str) -> set[str]:

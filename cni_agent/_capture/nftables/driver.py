@@ -14,7 +14,7 @@ from cni_agent._capture.policy import Kind
 from cni_agent._capture.rules.model import table_name
 from cni_agent._capture.rules.spec import Spec
 
-_CACHE_BYTES = 1 << 20
+_CACHE_BYTES = 512 * 1024
 _TABLES = {kind: [table_name(kind, purpose) for purpose in ("raw", "mangle", "nat")] for kind in Kind}
 
 _Rules = dict[str, list[DumpedRule]]
@@ -36,7 +36,7 @@ class Nftables:
             difference = next(_differences(visit, self._layout(spec), hooks, rules), "")
             return Finding(Holds.ALTERED if difference else Holds.INTACT, difference)
         nat = table_name(spec.kind, "nat")
-        captures = visit.nft_tables.get((INET, nat)) and _translates(spec.kind, hooks.get(nat, {}), rules[nat])
+        captures = visit.nft_tables.get((INET, nat)) and _translates(spec, hooks.get(nat, {}), rules[nat])
         return Finding(Holds.UPSTREAM if captures else Holds.REMAINS)
 
     def write(self, visit: Visit, spec: Spec) -> None:
@@ -72,9 +72,13 @@ def _empty_table(visit: Visit, name: str) -> bytes:
     return messages.delete_rules(name) + b"".join(messages.delete_chain(name, chain) for chain in chains)
 
 
-def _translates(kind: Kind, hooks: dict[str, Hook | None], rules: _Rules) -> bool:
-    """Whether packets get from the hook to a rule that redirects them."""
-    start, goal = ("postrouting", "nat") if kind is Kind.HOST else ("output", "redir")
+def _translates(spec: Spec, hooks: dict[str, Hook | None], rules: _Rules) -> bool:
+    """Whether packets get from the hook to a rule that redirects them, in each family."""
+    reads_ipv6 = expressions.load_payload(expressions.NETWORK_HEADER, 24, 16)  # the destination
+    every_rule = (rule.expressions for chain in rules.values() for rule in chain)
+    if spec.ipv6 and not any(expressions.contains(rule, reads_ipv6) for rule in every_rule):
+        return False
+    start, goal = ("postrouting", "nat") if spec.kind is Kind.HOST else ("output", "redir")
 
     def targets_of(chain: str) -> Iterator[str]:
         return (target for rule in rules.get(chain, ()) for target in expressions.targets(rule.expressions))

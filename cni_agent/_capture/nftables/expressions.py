@@ -125,6 +125,12 @@ def _same_expression(sent: bytes, dumped: bytes) -> bool:
     return name == other_name and all(found.get(key, bytes(len(value))) == value for key, value in wanted.items())
 
 
+def contains(dumped: bytes, sent: bytes) -> bool:
+    """Whether a dumped rule has a certain expression."""
+    [(_, wanted)] = items(sent)
+    return any(_same_expression(wanted, expression) for _, expression in items(dumped))
+
+
 def targets(dumped: bytes) -> Iterator[str]:
     """The name of each expression of a rule, and of the chain that it jumps to."""
     for _, expression in items(dumped):
