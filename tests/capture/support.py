@@ -1,0 +1,80 @@
+"""Pods and helpers for the capture tests."""
+
+import re
+
+from cni_agent._base.pod import read_pod
+from cni_agent._capture.decision import decide
+from cni_agent._capture.netns import Netns
+from cni_agent._capture.options import NodeOptions
+
+BACKENDS = ("nftables", "iptables-nft", "iptables-legacy")
+TPROXY = {"sidecar.istio.io/interceptionMode": "TPROXY"}
+REROUTE = "istio.io/reroute-virtual-interfaces"
+DNS = {"ISTIO_META_DNS_CAPTURE": "true"}
+DUAL = {"ISTIO_DUAL_STACK": "true"}
+
+
+def make_pod(annotations=None, *, env=None, labels=None, proxy=None, spec=None, **traffic):
+    """An injected pod. Other keywords are `traffic.sidecar.istio.io` annotations; None removes one."""
+    every = {
+        "sidecar.istio.io/status": "{}",
+        **{f"traffic.sidecar.istio.io/{key}": value for key, value in traffic.items()},
+        **(annotations or {}),
+    }
+    container = {
+        "name": "istio-proxy",
+        "args": ["proxy", "sidecar"],
+        "env": [{"name": name, "value": value} for name, value in (env or {}).items()],
+        **(proxy or {}),
+    }
+    kept = {key: value for key, value in every.items() if value is not None}
+    return read_pod(
+        {
+            "metadata": {"name": "web", "annotations": kept, "labels": labels},
+            "spec": {"containers": [{"name": "app"}, container], **(spec or {})},
+        }
+    )
+
+
+def sidecar(annotations=None, *, node=None, **options):
+    return decide(make_pod(annotations, **options), node or NodeOptions())
+
+
+class Target:
+    """A capturer's methods, aimed at one test namespace."""
+
+    def __init__(self, capturer, namespace):
+        self._capturer = capturer
+        self._namespace = namespace
+
+    def __getattr__(self, method):
+        def call(argument):
+            with Netns.open(self._namespace.path) as netns:
+                return getattr(self._capturer, method)(netns, argument)
+
+        return call
+
+
+def listing(namespace, backend):
+    """One back end's rules, as its own tools print them."""
+    if backend == "nftables":
+        return namespace.run("nft", "list", "ruleset")
+    variant = backend.removeprefix("iptables-")
+    saved = "".join(namespace.run(f"{tool}-{variant}-save") for tool in ("iptables", "ip6tables"))
+    return re.sub(r"(?m)^#.*\n|\[\d+:\d+\]", "", saved)
+
+
+def backends_in_use(namespace):
+    marks = {"nftables": "table inet istio-", "iptables-nft": "ISTIO_", "iptables-legacy": "ISTIO_"}
+    return [backend for backend, mark in marks.items() if mark in listing(namespace, backend)]
+
+
+def unsign(namespace, backend):
+    """Take the comments off our rules, which leaves them as upstream would have written them."""
+    if backend == "nftables":
+        rules = listing(namespace, backend).replace(' comment "cni-agent"', "")
+        namespace.run("nft", "-f", "-", input=f"flush ruleset\n{rules}")
+        return
+    for tool in (backend, backend.replace("iptables", "ip6tables")):
+        rules = re.sub(r' -m comment --comment "?cni-agent"?', "", namespace.run(f"{tool}-save"))
+        namespace.run(f"{tool}-restore", input=rules)
