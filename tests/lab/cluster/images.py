@@ -17,7 +17,7 @@ from tests.lab import needs
 STORE = needs.CACHE / "images"
 SUITE = "bookworm"
 BASE = f"localhost/debian:{SUITE}"
-_UNUSED_FOR = 3600  # seconds after which a superseded archive goes
+_UNUSED_FOR = 900  # seconds after which a superseded archive goes
 
 
 @dataclass(frozen=True)
