@@ -1,0 +1,194 @@
+"""The entries of the probe sets, in nftables or in ipset, through netlink.
+
+An entry is on the path of every ADD, so it is packed with `struct`: pyroute2 takes longer than the kernel does.
+Every failure is an OSError.
+"""
+
+import errno
+import struct
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple, Protocol
+
+from pyroute2.netlink import (
+    NLA_F_NESTED,
+    NLA_F_NET_BYTEORDER,
+    NLM_F_ACK,
+    NLM_F_CREATE,
+    NLM_F_DUMP,
+    NLM_F_EXCL,
+    NLM_F_REQUEST,
+)
+from pyroute2.netlink.nfnetlink import NFNL_SUBSYS_IPSET
+from pyroute2.netlink.nfnetlink.nftsocket import NFT_MSG_DELSETELEM, NFT_MSG_GETSETELEM, NFT_MSG_NEWSETELEM
+
+from cni_agent._capture.families import Family
+from cni_agent._capture.kernel.netlink import Netlink, attributes, items, text
+from cni_agent._capture.kernel.nft_dump import INET, IPV4, message_type
+from cni_agent._capture.nftables.messages import batch
+from cni_agent._capture.policy import Kind
+from cni_agent._capture.rules.ambient import PROBE_SETS
+from cni_agent._capture.rules.model import table_name
+
+Owners = Mapping[bytes, str]
+"""The UID of the pod that has each packed address. It is the entry's comment, and empty if there is none."""
+
+_HEADER = struct.Struct("=IHH8xB3x")  # netlink's, then netfilter's
+_NFGEN_SIZE = 4
+_ABSENT = (errno.ENOENT, errno.EINVAL, errno.EOPNOTSUPP)  # the set, or the kernel's support for its kind
+_CHANGES_PER_SEND = 64
+"""Each is acknowledged, and the acknowledgements must fit into the socket's buffer."""
+
+
+class Change(NamedTuple):
+    address: bytes
+    old: str | None
+    new: str | None
+    """None stands for no entry."""
+
+
+class Sets(Protocol):
+    def read(self, link: Netlink, family: Family) -> Owners | None:
+        """None if there is no such set."""
+
+    def write(self, link: Netlink, changes: list[Change]) -> None:
+        """An address that changes hands stays in the set throughout. It may fail if `old` is not so."""
+
+
+def family_of(address: bytes) -> Family:
+    return Family.IPV4 if len(address) == 4 else Family.IPV6
+
+
+class NftSets:
+    # Attribute numbers, from linux/netfilter/nf_tables.h.
+    _TABLE, _SET, _ELEMENTS = 1, 2, 3
+    _ELEMENT, _KEY, _USERDATA, _VALUE = 1, 1, 6, 1
+    _COMMENT = 0
+
+    def read(self, link: Netlink, family: Family) -> Owners | None:
+        payloads = _dump(link, _message(message_type(NFT_MSG_GETSETELEM), NLM_F_DUMP, INET, self._place(family)))
+        if payloads is None:
+            return None
+        owners = {}
+        for element in _elements(payloads, self._ELEMENTS):
+            if self._KEY in element:  # a catch-all has none
+                owners[attributes(element[self._KEY])[self._VALUE]] = self._comment(element.get(self._USERDATA, b""))
+        return owners
+
+    def write(self, link: Netlink, changes: list[Change]) -> None:
+        for portion in _portions(changes):
+            link.change(batch(*(message for change in portion for message in self._messages(change))))
+
+    def _messages(self, change: Change) -> Iterator[bytes]:
+        key = _nested(self._KEY, _attribute(self._VALUE, change.address))
+        place = self._place(family_of(change.address))
+
+        def message(command: int, flags: int, element: bytes) -> bytes:
+            elements = _nested(self._ELEMENTS, _nested(self._ELEMENT, element))
+            return _message(message_type(command), flags | NLM_F_ACK, INET, place + elements)
+
+        if change.old is not None:
+            yield message(NFT_MSG_DELSETELEM, 0, key)
+        if change.new is not None:
+            comment = _string(change.new)
+            userdata = _attribute(self._USERDATA, bytes([self._COMMENT, len(comment)]) + comment) if change.new else b""
+            # Without EXCL the kernel would keep another pod's comment and report success.
+            yield message(NFT_MSG_NEWSETELEM, NLM_F_CREATE | NLM_F_EXCL, key + userdata)
+
+    def _place(self, family: Family) -> bytes:
+        table = _attribute(self._TABLE, _string(table_name(Kind.HOST, "nat")))
+        return table + _attribute(self._SET, _string(PROBE_SETS[family]))
+
+    def _comment(self, userdata: bytes) -> str:
+        while len(userdata) >= 2:
+            kind, end = userdata[0], 2 + userdata[1]
+            if kind == self._COMMENT:
+                return text(userdata[2:end])
+            userdata = userdata[end:]
+        return ""
+
+
+class IpSets:
+    # From linux/netfilter/ipset/ip_set.h.
+    _DESTROY, _LIST, _ADD, _DELETE = 3, 7, 9, 10
+    _PROTOCOL, _NAME, _DATA, _ENTRIES = 1, 2, 7, 8
+    _IP, _COMMENT = 1, 26
+    _ADDRESS_OF_SIZE: Mapping[int, int] = {4: 1, 16: 2}
+    _OLDEST_PROTOCOL = b"\x06"
+    _IN_USE = 4100
+    _RELEASE_SECONDS = 2.0
+
+    def read(self, link: Netlink, family: Family) -> Owners | None:
+        payloads = _dump(link, self._message(self._LIST, NLM_F_DUMP, family))
+        if payloads is None:
+            return None
+        return {
+            address: text(entry.get(self._COMMENT, b""))
+            for entry in _elements(payloads, self._ENTRIES)
+            for _, address in items(entry.get(self._IP, b""))
+        }
+
+    def write(self, link: Netlink, changes: list[Change]) -> None:
+        for portion in _portions(changes):
+            link.change(b"".join(map(self._change, portion)))
+
+    def destroy(self, link: Netlink, family: Family) -> None:
+        """The kernel lets go of a set a moment after the last rule that names it is deleted."""
+        deadline = time.monotonic() + self._RELEASE_SECONDS
+        while self.read(link, family) is not None:
+            try:
+                link.change(self._message(self._DESTROY, NLM_F_ACK, family))
+            except OSError as error:
+                if error.errno != self._IN_USE:
+                    raise
+                if time.monotonic() > deadline:
+                    raise OSError(errno.EBUSY, f"another rule uses the set {PROBE_SETS[family]}") from error
+                time.sleep(0.02)
+
+    def _change(self, change: Change) -> bytes:
+        """Without EXCL an add replaces the comment, and deleting what is absent succeeds."""
+        kind = self._ADDRESS_OF_SIZE[len(change.address)] | NLA_F_NET_BYTEORDER
+        entry = _nested(self._IP, _attribute(kind, change.address))
+        if change.new:
+            entry += _attribute(self._COMMENT, _string(change.new))
+        command = self._DELETE if change.new is None else self._ADD
+        return self._message(command, NLM_F_ACK, family_of(change.address), _nested(self._DATA, entry))
+
+    def _message(self, command: int, flags: int, family: Family, rest: bytes = b"") -> bytes:
+        place = _attribute(self._PROTOCOL, self._OLDEST_PROTOCOL) + _attribute(self._NAME, _string(PROBE_SETS[family]))
+        return _message(NFNL_SUBSYS_IPSET << 8 | command, flags, IPV4, place + rest)
+
+
+def _dump(link: Netlink, request: bytes) -> list[bytes] | None:
+    try:
+        return link.query(request)
+    except OSError as error:
+        if error.errno in _ABSENT:
+            return None
+        raise
+
+
+def _elements(payloads: Iterable[bytes], container: int) -> Iterator[dict[int, bytes]]:
+    for payload in payloads:
+        for _, element in items(attributes(payload, _NFGEN_SIZE).get(container, b"")):
+            yield attributes(element)
+
+
+def _portions(changes: list[Change]) -> Iterator[list[Change]]:
+    return (changes[start : start + _CHANGES_PER_SEND] for start in range(0, len(changes), _CHANGES_PER_SEND))
+
+
+def _message(kind: int, flags: int, family: int, body: bytes) -> bytes:
+    return _HEADER.pack(_HEADER.size + len(body), kind, flags | NLM_F_REQUEST, family) + body
+
+
+def _attribute(kind: int, value: bytes) -> bytes:
+    return struct.pack("=HH", 4 + len(value), kind) + value + bytes(-len(value) % 4)
+
+
+def _nested(kind: int, value: bytes) -> bytes:
+    return _attribute(kind | NLA_F_NESTED, value)
+
+
+def _string(value: str) -> bytes:
+    return value.encode() + b"\0"
