@@ -28,7 +28,7 @@ _HEADER_SIZE = 12
 _FRA_DST, _FRA_IIFNAME, _FRA_PRIORITY, _FRA_TABLE, _FRA_PROTOCOL = 1, 3, 6, 15, 21
 _RTA_DST, _RTA_OIF, _RTA_TABLE = 1, 4, 15
 _DUMP_RULES = encode(fibmsg, rtnl.RTM_GETRULE, NLM_F_DUMP)
-_DUMP_ROUTES = encode(rtmsg, rtnl.RTM_GETROUTE, NLM_F_DUMP)
+_DUMP_ROUTES = {family: encode(rtmsg, rtnl.RTM_GETROUTE, NLM_F_DUMP, family=family) for family in _HOST_BITS}
 
 
 class Rule(NamedTuple):
@@ -96,7 +96,8 @@ class BranchRules:
                 if rule.iif and rule.table not in (0, _MAIN, _LOCAL):
                     with suppress(OSError):  # the rule has outlived its device
                         theirs.setdefault((rule.family, rule.table, socket.if_nametoindex(rule.iif)), rule)
-        for payload in route.query(_DUMP_ROUTES) if theirs else ():
+        families = {rule.family for rule in theirs.values()}
+        for payload in (each for family in families for each in route.query(_DUMP_ROUTES[family])):
             family, prefix = payload[:2]
             if prefix == _HOST_BITS.get(family):
                 attrs = attributes(payload, _HEADER_SIZE)

@@ -35,6 +35,12 @@ class Entries:
 
     def restore(self) -> int:
         """Put back the entries that the kernel lost or has under another owner; how many. It adopts the others."""
+        try:
+            return self._restore()
+        except FileExistsError:  # a dump can skip entries while the kernel resizes the set
+            return self._restore()
+
+    def _restore(self) -> int:
         found = self._read(self._sets)
         changes = [Change(key, found.get(key), uid) for key, uid in self.owners.items() if found.get(key) != uid]
         self._write(changes)
