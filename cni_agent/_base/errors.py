@@ -21,6 +21,8 @@ class Problem:
     fix: str
     blocking: bool = True
     """Whether it takes readiness away; otherwise it is a warning."""
+    expected: bool = False
+    """Whether it is part of an ordinary start or stop, and so not worth a warning or an Event."""
 
     def __str__(self) -> str:
         return f"{self.message}. {self.fix}"

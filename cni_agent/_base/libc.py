@@ -7,6 +7,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 _AT_FDCWD = -100
 _CLONE_NEWNET = 0x40000000
+_M_ARENA_MAX = -8
 RENAME_NOREPLACE = 1
 RENAME_EXCHANGE = 2
 
@@ -24,3 +25,14 @@ def renameat2(source: os.PathLike[str], target: os.PathLike[str], flags: int) ->
 def enter_netns(fd: int) -> None:
     """Move the calling thread, and no other, into a network namespace."""
     _check(_libc.setns(fd, _CLONE_NEWNET))
+
+
+def share_one_heap() -> None:
+    """glibc gives each thread a heap of its own, which only costs memory where threads take turns anyway."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def return_free_memory() -> None:
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)

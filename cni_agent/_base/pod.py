@@ -43,6 +43,9 @@ class Pod:
     annotations: Mapping[str, str] = field(default_factory=dict)
     """Istio's annotations. The value of the sidecar status, which is long and never read, is dropped."""
     service_account: str = ""
+    node: str = ""
+    scheduler: str = ""
+    restart_policy: str = ""
     host_network: bool = False
     host_users: bool = True
     has_istio_init: bool = False
@@ -80,6 +83,9 @@ def read_pod(raw: Mapping[str, Any], *, also_keep: str = "") -> Pod:
             if key.partition("/")[0].endswith("istio.io") or key == also_keep
         },
         service_account=sys.intern(spec.get("serviceAccountName") or ""),
+        node=sys.intern(spec.get("nodeName") or ""),
+        scheduler=sys.intern(spec.get("schedulerName") or ""),
+        restart_policy=sys.intern(spec.get("restartPolicy") or ""),
         host_network=bool(spec.get("hostNetwork")),
         host_users=spec.get("hostUsers") is not False,
         has_istio_init="istio-init" in containers,

@@ -12,6 +12,7 @@ from typing import Any
 import structlog
 
 from cni_agent import __version__
+from cni_agent._base import libc
 from cni_agent._base import log as logs
 from cni_agent._base.errors import AgentError, Problem, describe
 from cni_agent._cli import directories
@@ -25,7 +26,7 @@ from cni_agent._plugin.server import PluginServer
 
 # Upstream's chart has no liveness probe, so a fault that nobody acts on has to end the process.
 _GIVE_UP_SECONDS = 60.0
-_TERMINATING = Problem("Terminating", "The agent is stopping", "Wait for its replacement.")
+_TERMINATING = Problem("Terminating", "The agent is stopping", "Wait for its replacement.", expected=True)
 
 log = structlog.get_logger()
 
@@ -34,6 +35,7 @@ def run(settings: Settings, fresh_dir: Path | None = None) -> bool:
     """Returns whether the agent ended cleanly."""
     daemon = _Daemon(settings)
     logs.configure(settings.log_output_level, as_json=settings.log_as_json, targets=settings.log_target)
+    libc.share_one_heap()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # A netns is held open per mesh pod.
     with contextlib.ExitStack() as stack:
@@ -113,7 +115,7 @@ class _Daemon:
         return False
 
     def _leave(self) -> bool:
-        self._health.report("daemon", [_TERMINATING], quiet=True)
+        self._health.report("daemon", [_TERMINATING])
         keep, why = self._should_keep()
         self._install.stop()
         problems = [] if keep else self._installer.uninstall().problems

@@ -8,12 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cni_agent._base import selectors
 from cni_agent._base.log import parse_levels
 from cni_agent._base.values import parse_bool, split_list
 from cni_agent._install.netconf import LIST_SUFFIX, SUFFIXES
-
-_NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-_DOMAIN = r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,9 +121,9 @@ FILE = Kind("FILE", _path)
 CONFIG_NAME = _file_name(*SUFFIXES)
 LIST_NAME = _file_name(LIST_SUFFIX)
 NAMESPACES = Kind("NAMESPACES", _namespaces)
-NAME = Kind("NAME", _matching(f"({_DOMAIN})?", "a Kubernetes name: lower-case letters, digits, '-' and '.'"))
-KEY = Kind("KEY", _matching(f"(({_DOMAIN}/)?{_NAME})?", "a Kubernetes key such as example.com/name"))
-LABEL_VALUE = Kind("VALUE", _matching(f"({_NAME})?", "a Kubernetes label value"))
+NAME = Kind("NAME", _matching(f"({selectors.DOMAIN})?", "a Kubernetes name: lower-case letters, digits, '-' and '.'"))
+KEY = Kind("KEY", _matching(f"({selectors.LABEL_KEY})?", "a Kubernetes key such as example.com/name"))
+LABEL_VALUE = Kind("VALUE", _matching(f"({selectors.LABEL_VALUE})?", "a Kubernetes label value"))
 LISTEN_ADDRESS = Kind("ADDRESS", _listen_address)
 IPV4 = Kind("ADDRESS", _address(4))
 IPV6 = Kind("ADDRESS", _address(6))

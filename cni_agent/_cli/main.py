@@ -96,6 +96,44 @@ def uninstall(local: str | None, purge: bool, **flags: Any) -> None:
 
 
 @_cli.command()
+@click.argument("pod")
+@with_settings("kubeconfig", "ambient_enabled")
+def explain(pod: str, **flags: Any) -> None:
+    """Say whether POD is captured, why, and with which rules.
+
+    POD is a manifest file (- for stdin) or NAMESPACE/NAME. The agent's variables, such as EXCLUDE_NAMESPACES, apply.
+    """
+    from cni_agent._cli import explain
+
+    _finish(explain.explain(pod, resolve(flags)))
+
+
+@_cli.command()
+@click.option("-n", "--namespace", help="Where the agent is to run.  [default: POD_NAMESPACE, else istio-system]")
+@_json
+@with_settings("kubeconfig", "ambient_enabled")
+def precheck(namespace: str | None, as_json: bool, **flags: Any) -> None:
+    """Before an install: test permissions, name the platform, and look for known conflicts."""
+    from cni_agent._cli import precheck
+
+    settings = resolve(flags)
+    _finish(precheck.precheck(settings, namespace or settings.pod_namespace or "istio-system", as_json=as_json))
+
+
+@_cli.command()
+@click.option("-n", "--namespace", help="Where the agent runs.  [default: wherever its DaemonSet is]")
+@click.option("--wait", is_flag=True, help="Wait until every node is ready.")
+@click.option("--timeout", type=click.FloatRange(0), default=300, metavar="SECONDS", help="Of --wait.  [default: 300]")
+@_json
+@with_settings("kubeconfig")
+def verify(namespace: str | None, wait: bool, timeout: float, as_json: bool, **flags: Any) -> None:
+    """After an install: show each node's state. Exits 0 only if each has a Ready agent pod."""
+    from cni_agent._cli import verify
+
+    _finish(verify.verify(resolve(flags), namespace, wait=timeout if wait else 0, as_json=as_json))
+
+
+@_cli.command()
 def version() -> None:
     """Print the version."""
     echo(f"cni-agent {__version__}")

@@ -1,7 +1,7 @@
 """What the daemon does besides installing, which depends on whether it has a cluster."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import structlog
 
@@ -11,6 +11,9 @@ from cni_agent._cli.settings import Settings
 from cni_agent._health.state import Health
 from cni_agent._install.loop import InstallLoop
 from cni_agent._plugin.protocol import Call
+
+if TYPE_CHECKING:
+    from cni_agent._cli.cluster_role import WithCluster
 
 log = structlog.get_logger()
 
@@ -25,7 +28,7 @@ class NoCluster:
 
     def handle(self, call: Call) -> None:
         if call.command == "ADD":
-            log.info("pod.passed", scope=PLUGIN_SCOPE, pod=f"{call.namespace}/{call.name}", why="no cluster")
+            log.debug("pod.passed", scope=PLUGIN_SCOPE, pod=f"{call.namespace}/{call.name}", why="no cluster")
 
     def view(self) -> dict[str, Any]:
         return {"cluster": "none configured; every pod passes uncaptured"}
@@ -37,5 +40,15 @@ class NoCluster:
         """Nothing was started."""
 
 
-def choose_role(settings: Settings, health: Health) -> NoCluster:
+def choose_role(settings: Settings, health: Health) -> "NoCluster | WithCluster":
+    """Raises UsageError for a bad setting, whether or not the role would use it."""
+    if settings.has_cluster:
+        from cni_agent._cli.cluster_role import WithCluster
+
+        return WithCluster(settings, health)
+    if any(name.startswith(("ambient_", "repair_", "istio_outbound_")) for name in settings.given):
+        from cni_agent._cli.mesh_setup import build_judge, build_repair_options
+
+        build_judge(settings)
+        build_repair_options(settings)
     return NoCluster()

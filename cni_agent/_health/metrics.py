@@ -1,8 +1,10 @@
 """Every metric. Those that begin with `cni_agent_` are ours; the rest have upstream's names and labels."""
 
+from collections.abc import Callable, Mapping
+
 import prometheus_client
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4 as CONTENT_TYPE
-from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client import Counter, Gauge, Histogram, Summary
 
 __all__ = ["CONTENT_TYPE"]
 
@@ -24,8 +26,11 @@ PLUGIN_SECONDS = Histogram(
     ["command"],
     buckets=(0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5, 10, 30),
 )
-PODS = Gauge("cni_agent_pods", "Mesh pods on this node", ["mode", "state"])
+AUDIT_CPU = Summary("cni_agent_audit_cpu_seconds", "CPU time of the agent's own that each audit of all pods took")
+_PODS = Gauge("cni_agent_pods", "Mesh pods on this node", ["mode", "state"])
 API_REQUESTS = Counter("cni_agent_api_requests_total", "Requests to the Kubernetes API", ["method", "code"])
+
+_pod_counters: list[Callable[[], Mapping[tuple[str, str], int]]] = []
 
 
 def observe_plugin_call(command: str, result: str, seconds: float) -> None:
@@ -33,5 +38,13 @@ def observe_plugin_call(command: str, result: str, seconds: float) -> None:
     PLUGIN_SECONDS.labels(command).observe(seconds)
 
 
+def count_pods_with(count: Callable[[], Mapping[tuple[str, str], int]]) -> None:
+    """`count` gives the number of mesh pods by mode and state, and is asked at each scrape."""
+    _pod_counters[:] = [count]
+
+
 def render() -> bytes:
+    for count in _pod_counters:
+        for labels, number in count().items():
+            _PODS.labels(*labels).set(number)
     return prometheus_client.generate_latest()

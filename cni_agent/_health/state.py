@@ -12,6 +12,7 @@ from cni_agent._base.errors import Problem
 log = structlog.get_logger()
 
 Beat = Callable[[], None]
+STARTING = Problem("Starting", "The agent is starting", "Wait.", expected=True)
 
 
 @dataclass(slots=True)
@@ -32,16 +33,16 @@ class Health:
         self._listeners: list[Callable[[], None]] = []
         self.is_stopping = False
 
-    def report(self, source: str, problems: Sequence[Problem], *, quiet: bool = False) -> None:
+    def report(self, source: str, problems: Sequence[Problem]) -> None:
         """Replace one part's problems. Each is logged when it appears, not while it lasts."""
         with self._lock:
-            known = self._problems.get(source, ())
-            if list(known) == list(problems):
+            known = self._problems.get(source)
+            if known == tuple(problems):
                 return
             self._problems = {**self._problems, source: tuple(problems)}
-        old = set(known)
+        old = set(known or ())
         for problem in problems:
-            if problem not in old and not quiet:
+            if problem not in old and not problem.expected:
                 event = "agent.not_ready" if problem.blocking else "agent.warning"
                 log.warning(event, reason=problem.reason, problem=problem.message, fix=problem.fix)
         for listener in self._listeners:
@@ -54,8 +55,8 @@ class Health:
         """Those of one part; or all, with the ones that block readiness first."""
         if source is not None:
             return list(self._problems.get(source, ()))
-        reported = [problem for problems in self._problems.values() for problem in problems]
-        return sorted([*self.loop_faults(), *reported], key=lambda problem: not problem.blocking)
+        reported = dict.fromkeys(problem for problems in self._problems.values() for problem in problems)
+        return sorted([*self.loop_faults(), *reported], key=lambda problem: (not problem.blocking, problem.expected))
 
     def blockers(self) -> list[Problem]:
         return [problem for problem in self.problems() if problem.blocking]

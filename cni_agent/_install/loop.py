@@ -11,7 +11,7 @@ import structlog
 from cni_agent._base.errors import Problem
 from cni_agent._base.values import timestamp
 from cni_agent._health import metrics
-from cni_agent._health.state import Health
+from cni_agent._health.state import STARTING, Health
 from cni_agent._install.damper import Damper
 from cni_agent._install.installer import Installer, Outcome
 from cni_agent._install.watch import Watcher
@@ -42,14 +42,14 @@ class InstallLoop:
         self._watcher = Watcher(self._wake.set)
         self._watch_failure: Problem | None = None
         self._watch_tried_at = time.monotonic()
-        self._damper = Damper(time.monotonic())
+        self._damper = Damper()
         self._is_ready = False
         self._was_ever_ready = False
         self._troubled_since: float | None = None
         self._last_failure = ""
         self._view: dict[str, Any] = {}
         self._recent: collections.deque[dict[str, str]] = collections.deque(maxlen=10)
-        health.report(SOURCE, [Problem("Starting", "The first install is under way", "Wait.")], quiet=True)
+        health.report(SOURCE, [STARTING])
 
     def look_again(self) -> None:
         self._wake.set()
@@ -85,9 +85,9 @@ class InstallLoop:
         """Returns how long to wait if nothing wakes us."""
         self._follow()
         was_watching = self._watcher.is_armed or self._watch_failure is not None
-        outcome = self._installer.reconcile(may_write=self._damper.may_write(time.monotonic()))
+        outcome = self._installer.reconcile(may_write=self._damper.may_write())
         self._follow()
-        self._damper.record(time.monotonic(), wrote=bool(outcome.repairs), deferred=outcome.is_deferred)
+        self._damper.record(wrote=bool(outcome.repairs), deferred=outcome.is_deferred)
         self._view = outcome.view
         self._record(outcome)
 

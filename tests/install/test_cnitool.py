@@ -33,7 +33,7 @@ def test_cnitool_adds_checks_and_deletes_through_the_primary_and_our_plugin(tmp_
         return done.stdout
 
     with Namespace() as host, Namespace() as pod, host.entered(), Agent(tmp_path / "node", primary) as agent:
-        agent.start()
+        agent.start("--log_output_level=cni-plugin:debug")
         assert json.loads(cnitool("add"))["ips"][0]["address"] == address
         assert address in pod.ip("address show eth0")
         cnitool("check")

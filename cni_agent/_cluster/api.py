@@ -1,0 +1,248 @@
+"""Requests to the API server. The `kubernetes` package supplies credentials and transport; answers stay raw JSON."""
+
+import contextlib
+import json
+import os
+import socket
+import threading
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import urllib3
+from kubernetes import client, config
+from kubernetes.config.incluster_config import InClusterConfigLoader
+
+from cni_agent import __version__
+from cni_agent._base.errors import AgentError, describe
+from cni_agent._base.pacing import backoff
+from cni_agent._health import metrics
+
+MERGE_PATCH = "application/merge-patch+json"
+STRATEGIC_PATCH = "application/strategic-merge-patch+json"
+_JSON = "application/json"
+_CONNECT_SECONDS = 3.0
+_MAX_RETRY_AFTER = 60.0
+_CHUNK_BYTES = 64 << 10
+_SOCKET_OPTIONS = [
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 20),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
+]
+
+Json = dict[str, Any]
+
+
+class ApiError(AgentError):
+    """A failed request. `status` is 0 if there was no answer."""
+
+    def __init__(self, message: str, status: int = 0, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after = retry_after
+
+    @property
+    def is_refusal(self) -> bool:
+        return self.status in (401, 403)
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the same request may well succeed in a moment."""
+        return self.status in (0, 429) or self.status >= 500
+
+
+@dataclass(frozen=True, slots=True)
+class Credentials:
+    """A kubeconfig, or else the pod's service account if `host` is set, or else the user's default kubeconfig."""
+
+    kubeconfig: str
+    service_account_dir: Path
+    host: str
+    port: int
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    method: str
+    path: str
+    body: object = None
+    content_type: str = _JSON
+    query: Mapping[str, str] = field(default_factory=dict)
+    accept: str = _JSON
+
+
+def path_of(resource: str, namespace: str = "", name: str = "", *, group: str = "") -> str:
+    """The path of a v1 resource, such as `pods` or `pods/status`, or of one object."""
+    kind, _, subresource = resource.partition("/")
+    parts = [*(["namespaces", namespace] if namespace else []), kind, name, subresource]
+    return (f"/apis/{group}/v1/" if group else "/api/v1/") + "/".join(quote(part, safe="") for part in parts if part)
+
+
+class Answer:
+    """A successful answer whose body is still to be read."""
+
+    def __init__(self, response: urllib3.HTTPResponse) -> None:
+        self._response = response
+
+    def chunks(self) -> Iterator[bytes]:
+        """Each piece as soon as it arrives."""
+        try:
+            while chunk := self._response.read1(_CHUNK_BYTES):
+                yield chunk
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            raise _no_answer(error) from None
+
+    def interrupt(self) -> None:
+        """End a `chunks` that another thread is blocked in."""
+        with contextlib.suppress(OSError, ValueError, RuntimeError):
+            self._response.shutdown()
+
+
+class Api:
+    """Safe to call from any thread. Every method raises ApiError, which never quotes a credential."""
+
+    def __init__(self, credentials: Credentials) -> None:
+        self._credentials = credentials
+        self._lock = threading.Lock()
+        self._client: Any = None
+        self._loaded: object = None
+
+    def call(self, request: Request, *, timeout: float = 5.0) -> Json:
+        with self.open(request, timeout=timeout) as answer:
+            body = b"".join(answer.chunks())
+        try:
+            result = json.loads(body)
+        except ValueError:
+            result = None
+        if not isinstance(result, dict):
+            raise ApiError("the API server's answer is not a JSON object")
+        return result
+
+    def get(self, path: str, *, within: float) -> Json:
+        """Read one object, trying again while the fault may pass and there is time."""
+        deadline, failures = time.monotonic() + within, 0
+        while True:
+            try:
+                return self.call(Request("GET", path), timeout=max(0.5, min(3.0, deadline - time.monotonic())))
+            except ApiError as error:
+                failures += 1
+                pause = max(error.retry_after, backoff(failures, first=0.2, most=2.0))
+                if not error.may_pass or time.monotonic() + pause >= deadline:
+                    raise
+                time.sleep(pause)
+
+    def list(self, path: str, **selectors: str) -> Iterator[Json]:
+        """Every item of a collection, fetched a page at a time."""
+        query = {**selectors, "limit": "500"}
+        while True:
+            page = self.call(Request("GET", path, query=query), timeout=30)
+            yield from page["items"]
+            if not (more := page["metadata"].get("continue")):
+                return
+            query["continue"] = more
+
+    @contextlib.contextmanager
+    def open(self, request: Request, *, timeout: float) -> Iterator[Answer]:
+        """`timeout` bounds each silence of the server."""
+        response = self._send(request, timeout)
+        try:
+            if response.status >= 300:
+                if response.status == 401:
+                    self._loaded = None  # The next request reads the credentials again.
+                raise _refusal(response)
+            yield Answer(response)
+        finally:
+            response.close()  # A body that was read to its end has given its connection back already.
+            response.release_conn()
+
+    def _send(self, request: Request, timeout: float) -> urllib3.HTTPResponse:
+        api_client = self._current_client()
+        headers = {"Accept": request.accept, "User-Agent": f"cni-agent/{__version__}"}
+        if request.body is not None:
+            headers["Content-Type"] = request.content_type
+        url = api_client.configuration.host + request.path + (f"?{urlencode(request.query)}" if request.query else "")
+        status = 0
+        try:
+            if bearer := api_client.configuration.auth_settings().get("BearerToken"):
+                headers["Authorization"] = bearer["value"].strip()
+            timeouts = (min(_CONNECT_SECONDS, timeout), timeout)
+            response: urllib3.HTTPResponse = api_client.rest_client.request(
+                request.method, url, headers, request.body, _request_timeout=timeouts
+            ).response
+            status = response.status
+            return response
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            raise _no_answer(error) from None
+        except client.ApiException as error:  # how the package passes on a TLS fault
+            raise ApiError(f"TLS with the API server failed: {' '.join(str(error.reason).split())}") from None
+        except (config.ConfigException, ValueError):  # whose text may hold the token
+            raise ApiError("the credentials are empty or malformed") from None
+        finally:
+            metrics.API_REQUESTS.labels(request.method, status).inc()
+
+    def _current_client(self) -> Any:
+        """The client, rebuilt whenever the file that it came from has been replaced."""
+        credentials = self._credentials
+        in_cluster = bool(credentials.host) and not credentials.kubeconfig
+        source = credentials.service_account_dir / "token" if in_cluster else credentials.kubeconfig or "~/.kube/config"
+        version = [_version_of(path) for path in str(source).split(os.pathsep)]
+        with self._lock:
+            if self._loaded != version:
+                self._client = self._load(str(source), in_cluster=in_cluster)
+                self._loaded = version
+            return self._client
+
+    def _load(self, source: str, *, in_cluster: bool) -> Any:
+        credentials, configuration = self._credentials, client.Configuration()
+        try:
+            if in_cluster:
+                address = {
+                    "KUBERNETES_SERVICE_HOST": credentials.host,
+                    "KUBERNETES_SERVICE_PORT": str(credentials.port),
+                }
+                authority = str(credentials.service_account_dir / "ca.crt")
+                InClusterConfigLoader(source, authority, environ=address).load_and_set(configuration)
+            else:
+                config.load_kube_config(source, client_configuration=configuration, persist_config=False)
+        except (config.ConfigException, OSError) as error:
+            cause = describe(error).partition(" in {")[0]  # The package may append the part that it was reading.
+            raise ApiError(f"cannot load the credentials in {source}: {cause}") from None
+        except Exception as error:  # noqa: BLE001 (a malformed file raises anything, and may be quoted with its token)
+            raise ApiError(f"cannot load the credentials in {source}: malformed ({type(error).__name__})") from None
+        if not configuration.verify_ssl:
+            warnings.simplefilter("ignore", urllib3.exceptions.InsecureRequestWarning)
+        configuration.retries = False
+        configuration.socket_options = _SOCKET_OPTIONS
+        configuration.connection_pool_maxsize = 6
+        return client.ApiClient(configuration)
+
+
+def _version_of(path: str) -> tuple[int, int] | None:
+    try:
+        status = Path(path).expanduser().stat()
+    except (OSError, RuntimeError):
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def _no_answer(error: BaseException) -> ApiError:
+    if isinstance(error, urllib3.exceptions.ReadTimeoutError):
+        return ApiError("the API server did not answer in time")
+    cause = error.__cause__ or next((arg for arg in error.args if isinstance(arg, BaseException)), error)
+    return ApiError(f"the API server cannot be reached: {describe(cause)}")
+
+
+def _refusal(response: urllib3.HTTPResponse) -> ApiError:
+    try:
+        message = str(json.loads(response.read(_CHUNK_BYTES))["message"])
+    except (urllib3.exceptions.HTTPError, OSError, ValueError, KeyError, TypeError):
+        message = response.reason or ""
+    wait = response.headers.get("Retry-After", "")
+    retry_after = min(float(wait), _MAX_RETRY_AFTER) if wait.isdecimal() else 0.0
+    return ApiError(f"the API server answered {response.status}: {message[:400]}", response.status, retry_after)

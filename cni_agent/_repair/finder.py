@@ -1,0 +1,187 @@
+"""Finds the network namespace of a running pod, from the host's processes and bind mounts."""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cached_property
+from ipaddress import ip_address
+from pathlib import Path
+
+from cni_agent._base.errors import describe
+from cni_agent._base.pod import Pod
+from cni_agent._capture.errors import CaptureError
+from cni_agent._capture.netns import Guard, Identity, Netns
+
+# In a cgroup path, with '-' (cgroupfs), '_' (systemd) or nothing (a static pod) between the groups.
+_UID = r"[0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12}"
+_CGROUP_UID = re.compile(rf"[^a-z0-9]pod({_UID})")
+_HOSTS_FILE_UID = re.compile(rf"/({_UID})/etc-hosts /etc/hosts ")
+_MAX_PROCESSES_ASKED = 8
+# How long a kubelet may take to publish a new pod's address.
+_STATUS_LAG_SECONDS = 5.0
+
+
+@dataclass(slots=True)
+class _Sighting:
+    mounts: list[Path] = field(default_factory=list)
+    processes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class _Candidate:
+    identity: Identity
+    paths: list[Path]
+    mount_names: frozenset[str]
+    owner: str
+    """The UID, without separators, of the pod that its oldest processes belong to; empty if they do not tell."""
+    rank: tuple[bool, float]
+
+
+class Finder:
+    def __init__(self, proc_dir: Path, netns_dir: Path, guard: Guard) -> None:
+        self.proc_dir = proc_dir
+        self.netns_dir = netns_dir
+        self.guard = guard
+        self.first_seen: dict[Identity, float] = {}
+
+    def scan(self, pods: Collection[Pod], held: Collection[Identity]) -> "Scan":
+        """`held` are the namespaces whose pods are known already. The host is not read until the scan is used."""
+        return Scan(self, pods, held)
+
+
+class Scan:
+    """One look at the host, which serves every pod of an audit pass."""
+
+    def __init__(self, finder: Finder, pods: Collection[Pod], held: Collection[Identity]) -> None:
+        self.unreadable = ""
+        """The first process that could not be examined, and why."""
+        self._finder = finder
+        self._pods = pods
+        self._held = set(held)
+
+    def is_in_use(self, identity: Identity) -> bool:
+        """Whether a process or a mount, and not just our descriptor, keeps the namespace alive."""
+        return identity in self._sightings
+
+    def find(self, pod: Pod, ips: Collection[str], mount_name: str = "") -> Netns | None:
+        """The namespace with one of these addresses, unless anything says that it is another pod's."""
+        found = [
+            each for ip in ips for each in self._by_address.get(_canonical(ip), ()) if each.identity not in self._held
+        ]
+        uid = _bare(pod.runtime_uid)
+        proven = [each for each in found if each.owner == uid or mount_name in each.mount_names]
+        plausible = [each for each in found if not each.owner and self._cannot_be_anothers(each, pod, ips)]
+        for candidate in sorted(proven or plausible, key=lambda each: each.rank):
+            if netns := _open(candidate.identity, candidate.paths):
+                self._held.add(netns.identity)
+                return netns
+        return None
+
+    def _cannot_be_anothers(self, candidate: _Candidate, pod: Pod, ips: Collection[str]) -> bool:
+        """An address alone proves nothing if another pod has it too, or may have and not yet say so."""
+        others = [each for each in self._pods if each.uid != pod.uid and not (each.host_network or each.terminal)]
+        if any(ip in each.ips for each in others for ip in ips):
+            return False
+        age = time.monotonic() - self._finder.first_seen[candidate.identity]
+        return age >= _STATUS_LAG_SECONDS or all(each.ips for each in others)
+
+    @cached_property
+    def _sightings(self) -> dict[Identity, _Sighting]:
+        finder, sightings = self._finder, dict[Identity, _Sighting]()
+        for name in _list(finder.netns_dir):
+            with contextlib.suppress(OSError):
+                sightings.setdefault(Identity.of(finder.netns_dir / name), _Sighting()).mounts.append(
+                    finder.netns_dir / name
+                )
+        for name in filter(str.isdecimal, _list(finder.proc_dir)):
+            try:
+                identity = Identity.of(f"{finder.proc_dir}/{name}/ns/net")
+            except (FileNotFoundError, ProcessLookupError):
+                continue
+            except OSError as error:
+                self.unreadable = self.unreadable or f"{finder.proc_dir}/{name}: {describe(error)}"
+                continue
+            sightings.setdefault(identity, _Sighting()).processes.append(name)
+        now = time.monotonic()
+        finder.first_seen = {identity: finder.first_seen.get(identity, now) for identity in sightings}
+        return sightings
+
+    @cached_property
+    def _by_address(self) -> dict[str, list[_Candidate]]:
+        index = dict[str, list[_Candidate]]()
+        for identity, sighting in self._sightings.items():
+            if identity in self._held or not self._finder.guard.allows(identity):
+                continue
+            candidate = self._describe(identity, sighting)
+            if netns := _open(identity, candidate.paths):
+                with netns, contextlib.suppress(CaptureError):
+                    for address in netns.addresses():
+                        if not address.is_loopback:
+                            index.setdefault(str(address), []).append(candidate)
+        return index
+
+    def _describe(self, identity: Identity, sighting: _Sighting) -> _Candidate:
+        processes = (self._finder.proc_dir / name for name in sighting.processes)
+        oldest = sorted((_start_time(process), process) for process in processes)[:_MAX_PROCESSES_ASKED]
+        return _Candidate(
+            identity,
+            paths=[*sighting.mounts, *(process / "ns/net" for _, process in oldest)],
+            mount_names=frozenset(mount.name for mount in sighting.mounts),
+            owner=next(filter(None, (_pod_uid(process) for _, process in oldest)), ""),
+            # A namespace that a pod made inside its own has no mount on the host, and younger processes.
+            rank=(not sighting.mounts, oldest[0][0] if oldest else 0),
+        )
+
+
+def holds_address(netns: Netns, ips: Collection[str]) -> bool:
+    return not {str(address) for address in netns.addresses()}.isdisjoint(map(_canonical, ips))
+
+
+def _open(identity: Identity, paths: list[Path]) -> Netns | None:
+    """Through the first path that still leads to it; a process may have ended and its ID been reused."""
+    for path in paths:
+        with contextlib.suppress(CaptureError):
+            netns = Netns.open(path)
+            if netns.identity == identity:
+                return netns
+            netns.close()
+    return None
+
+
+def _list(directory: Path) -> list[str]:
+    try:
+        return os.listdir(directory)  # noqa: PTH208 (a Path for each process costs more than its stat)
+    except OSError:
+        return []
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_bytes().decode("latin-1")
+    except OSError:
+        return ""
+
+
+def _start_time(process: Path) -> float:
+    fields = _read(process / "stat").rpartition(")")[2].split()
+    return int(fields[19]) if len(fields) > 19 else float("inf")
+
+
+def _pod_uid(process: Path) -> str:
+    """From the cgroup; where pods have none of their own, from the hosts file that the kubelet mounts."""
+    uids = _CGROUP_UID.findall(_read(process / "cgroup")) or _HOSTS_FILE_UID.findall(_read(process / "mountinfo"))
+    return _bare(uids[-1]) if uids else ""
+
+
+def _bare(uid: str) -> str:
+    return uid.replace("-", "").replace("_", "")
+
+
+def _canonical(ip: str) -> str:
+    try:
+        return str(ip_address(ip))
+    except ValueError:
+        return ip
