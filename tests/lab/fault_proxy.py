@@ -188,9 +188,7 @@ class FaultProxy:
                 connection.frozen = True
             return
         if not connection.server:
-            reader, connection.server = await asyncio.open_connection(
-                self._address, PORT, ssl=self._client_tls
-            )
+            reader, connection.server = await asyncio.open_connection(self._address, PORT, ssl=self._client_tls)
             connection.relay = asyncio.create_task(_relay(reader, connection))
         connection.server.write(raw)
 

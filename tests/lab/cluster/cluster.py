@@ -37,7 +37,6 @@ class Cluster:
         self.toolbox = images.toolbox()
         self.release = Release(self)
         self.nodes = []
-        self._agent_image = None
         self._numbers = itertools.count(1)
         with ExitStack() as stack:
             self.enclosure = stack.enter_context(closing(Enclosure()))
@@ -107,8 +106,7 @@ class Cluster:
 
     def agent_image(self):
         """The product's image, built and loaded on first use."""
-        self._agent_image = self._agent_image or self.load_image(images.agent())
-        return self._agent_image
+        return self.load_image(images.agent())
 
     def with_agent_image(self, manifest):
         """The text of a plain manifest from daemonset/, naming that image."""

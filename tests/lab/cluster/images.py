@@ -1,6 +1,7 @@
 """Container images, built with no registry and kept as archives under the cache."""
 
 import fcntl
+import functools
 import hashlib
 import json
 import os
@@ -26,8 +27,9 @@ class Image:
     archive: Path
 
 
+@functools.cache
 def agent():
-    """The product's image, built from the Dockerfile and the working tree."""
+    """The product's image, built from the Dockerfile and the working tree as this process first saw it."""
     with tempfile.TemporaryDirectory() as context:
         _copy_build_context(Path(context))
         return _cached("cni-agent", _digest(Path(context)), lambda name: _build_agent(name, context))

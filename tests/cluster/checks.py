@@ -1,0 +1,92 @@
+"""What the cluster tests assert again and again."""
+
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from tests.lab.cluster.node import PRIMARY
+from tests.lab.wait import until
+
+TAINT = "cni.istio.io/not-ready"
+CHAINED = ["bridge", "istio-cni"]
+
+
+def eventually(condition, what, timeout=60):
+    return until(condition, what, timeout, 0.1)
+
+
+def cni_agent(cluster, *args):
+    """Run the command from outside the cluster, as an operator does."""
+    return cluster.run("cni-agent", *args, f"--kubeconfig={cluster.kubeconfig}", check=False)
+
+
+def is_untouched(node):
+    return node.configs() == {PRIMARY: node.primary()}
+
+
+def assert_captures(cluster, *nodes):
+    """From its first connection, a sidecar pod is captured and a plain pod is not. Returns the pods."""
+    sidecars, plain = ([create(node) for node in nodes] for create in (cluster.sidecar_pod, cluster.plain_pod))
+    assert [pod.first_verdict() for pod in sidecars] == ["captured"] * len(nodes)
+    assert [pod.first_verdict() for pod in plain] == ["uncaptured"] * len(nodes)
+    return sidecars + plain
+
+
+def assert_pods_start_and_stop(cluster, *nodes, older=()):
+    """With no agent, even a sidecar pod starts at once. It, and the `older` pods, stop."""
+    pods = [cluster.sidecar_pod(node) for node in nodes]
+    assert [pod.first_verdict(timeout=20) for pod in pods] == ["uncaptured"] * len(nodes)
+    for pod in [*pods, *older]:
+        pod.delete(wait=False)
+    for pod in [*pods, *older]:
+        pod.wait_gone()
+
+
+def wait_not_ready(release, node, cause):
+    """Wait until /readyz and the log both name the cause. Returns the agent's pod."""
+    agent = release.agent(node)
+
+    def says_why():
+        status, text = release.get(node, "/readyz")
+        return status == 503 and cause in text and cause in agent.log()
+
+    eventually(says_why, lambda: f"{cause!r} in {release.get(node, '/readyz')} and in:\n{agent.log()}")
+    assert release.get(node, "/healthz")[0] == 200
+    assert not agent.is_ready()
+    assert agent.restarts() == 0
+    return agent
+
+
+def wait_condition(node, status, saying=""):
+    def found():
+        condition = node.condition() or {}
+        return condition.get("status") == status and saying in condition.get("message", "") and condition
+
+    return eventually(found, lambda: f"CNIAgentReady={status} on {node}, not {node.condition()}")
+
+
+@contextmanager
+def sidecar_pods_arriving(cluster, *nodes, period=0.5):
+    """Create sidecar pods meanwhile, at a steady rate whether or not they start. Yields the growing list."""
+    pods, stop = [], threading.Event()
+
+    def create():
+        for node in itertools.cycle(nodes):
+            pods.append(cluster.sidecar_pod(node))
+            if stop.wait(period):
+                return
+
+    with ThreadPoolExecutor(1) as pool:
+        creating = pool.submit(create)
+        try:
+            yield pods
+        finally:
+            stop.set()
+            creating.result()
+
+
+def assert_never_uncaptured(pods):
+    for pod in pods:
+        pod.first_verdict(timeout=120)
+    assert {str(pod): pod.verdicts() for pod in pods if set(pod.verdicts()) != {"captured"}} == {}

@@ -1,0 +1,37 @@
+"""One two-node cluster for the whole session. Each test finds it with nothing installed."""
+
+import pytest
+
+from tests.lab.cluster import Cluster, images
+
+
+@pytest.fixture(scope="session")
+def _running():
+    images.agent()  # before the cluster competes with the build
+    with Cluster(nodes=2) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(_running):
+    yield _running
+    try:
+        _running.api.start_api()
+        print(_running.release.describe())  # pytest shows it if the test failed
+    finally:
+        _running.reset()
+
+
+@pytest.fixture
+def release(cluster):
+    return cluster.release
+
+
+@pytest.fixture
+def node(cluster):
+    return cluster.nodes[0]
+
+
+@pytest.fixture
+def other_node(cluster):
+    return cluster.nodes[1]

@@ -1,0 +1,91 @@
+"""Each way of removing the agent gives the node back to the primary."""
+
+import pytest
+
+from tests.cluster.checks import (
+    CHAINED,
+    TAINT,
+    assert_captures,
+    assert_pods_start_and_stop,
+    eventually,
+    is_untouched,
+    wait_condition,
+)
+from tests.lab.cluster.node import PRIMARY
+from tests.lab.cluster.release import CHART, DAEMONSET, NAMESPACE
+
+pytestmark = pytest.mark.cluster
+
+
+def test_helm_uninstall(cluster, release, node, other_node):
+    """Even from a node that its agent has tainted, and with nothing of the release left."""
+    release.install({"nodeReadiness": {"taintWhenNotReady": True}})
+    older = assert_captures(cluster, node)
+    (other_node.config_dir / PRIMARY).unlink()
+    eventually(lambda: TAINT in other_node.taints(), "the taint")
+    release.uninstall()
+    assert release.agents() == []
+    other_node.write_config(PRIMARY, other_node.primary())
+    for each in cluster.nodes:
+        assert is_untouched(each)
+        assert each.condition() is None
+        assert TAINT not in each.taints()
+    assert_pods_start_and_stop(cluster, node, older=older)
+    kinds = "all,configmaps,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings"
+    left = ["get", f"{kinds},validatingadmissionpolicies", "-A", "--selector=app.kubernetes.io/name=istio-cni"]
+    eventually(lambda: not cluster.kubectl(*left), lambda: f"the removal of {cluster.kubectl(*left)}")
+
+
+def test_uninstall_that_takes_rbac_away_first(cluster, release):
+    """On the pod network, where the agent's own pod needs a DEL as it goes."""
+    release.install({"hostNetwork": False})
+    older = assert_captures(cluster, *cluster.nodes)
+    release.uninstall("--no-hooks")
+    eventually(lambda: not release.agents(), "the agents to stop")
+    assert all(map(is_untouched, cluster.nodes))
+    assert_pods_start_and_stop(cluster, *cluster.nodes, older=older)
+
+
+def test_deselecting_a_node(cluster, release, node, other_node):
+    """By a node's label, then by the DaemonSet's affinity."""
+    selected = {"nodeSelector": {"mesh": "on"}}
+    for each in cluster.nodes:
+        each.patch({"metadata": {"labels": {"mesh": "on"}}})
+    release.install(selected)
+    older = assert_captures(cluster, node)
+
+    def assert_released(released):
+        eventually(lambda: not cluster.pods(NAMESPACE, node=released), f"the agent to leave {released}")
+        assert is_untouched(released)
+        assert released.condition() is None
+
+    node.patch({"metadata": {"labels": {"mesh": None}}})
+    assert_released(node)
+    assert other_node.chain() == CHAINED
+    wait_condition(other_node, "True")
+
+    term = {"matchExpressions": [{"key": "mesh", "operator": "NotIn", "values": ["on"]}]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    release.upgrade({**selected, "affinity": {"nodeAffinity": required}}, wait=False)
+    assert_released(other_node)
+    assert_pods_start_and_stop(cluster, *cluster.nodes, older=older)
+
+
+def test_the_clean_up_daemonset(cluster, release, node, other_node):
+    """It unchains a node whose agent was killed, and leaves alone one whose agent runs."""
+    for each in cluster.nodes:
+        each.patch({"metadata": {"labels": {"mesh": "on"}}})
+    release.install({"nodeSelector": {"mesh": "on"}})
+    older = assert_captures(cluster, node)
+    with release.agent_down(node):
+        node.patch({"metadata": {"labels": {"mesh": None}}})
+        eventually(lambda: not cluster.pods(NAMESPACE, node=node), "the dead agent's pod to go")
+    assert node.chain() == CHAINED
+
+    cluster.kubectl("apply", "--filename=-", input=cluster.with_agent_image(CHART.parent / "cleanup.yaml"))
+    cleanup = DAEMONSET.replace("istio-cni-node", "istio-cni-cleanup")
+    eventually(lambda: cluster.api.find(cleanup)["status"]["numberReady"], "the clean-up")
+    assert is_untouched(node)
+    assert_pods_start_and_stop(cluster, node, older=older)
+    assert cluster.pods(NAMESPACE, labels="k8s-app=istio-cni-cleanup", node=other_node) == []
+    assert other_node.chain() == CHAINED

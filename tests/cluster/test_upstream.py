@@ -1,0 +1,78 @@
+"""Beside Istio's own chart and agent, from ISTIO_CHART_DIR and ISTIO_BIN_DIR."""
+
+import pytest
+
+from tests.cluster.checks import (
+    CHAINED,
+    assert_captures,
+    assert_pods_start_and_stop,
+    eventually,
+    is_untouched,
+)
+from tests.lab import needs
+from tests.lab.cluster import images
+from tests.lab.cluster.node import PRIMARY
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture(scope="module")
+def their_chart():
+    return needs.upstream_charts() / "istio-cni"
+
+
+@pytest.fixture(scope="module")
+def their_image():
+    """Their two programs, on our image for the sake of its iptables and ipset."""
+    files = {
+        "/opt/cni-agent/bin/install-cni": needs.upstream_program("install-cni"),
+        "/opt/cni/bin/istio-cni": needs.upstream_program("istio-cni"),
+    }
+    return images.from_files("upstream-cni", files, base=images.agent())
+
+
+def test_their_chart_with_only_the_image_changed(their_chart, cluster, release):
+    release.install(chart=their_chart)
+    assert all("Installation succeed" in agent.log() for agent in release.agents())
+    older = assert_captures(cluster, *cluster.nodes)
+    release.uninstall()
+    eventually(lambda: not release.agents(), "the agents to stop")
+    assert all(map(is_untouched, cluster.nodes))
+    assert_pods_start_and_stop(cluster, *cluster.nodes, older=older)
+
+
+@pytest.mark.parametrize("mode", ["conflist", "conf", "owned"])
+def test_switching_from_their_agent_to_ours_and_back(their_chart, their_image, cluster, release, node, mode):
+    """By `helm upgrade` of one release, as docs/migration.md has it."""
+    if mode == "conf":
+        node.write_config("10-lab.conf", node.primary(single=True))
+        (node.config_dir / PRIMARY).unlink()
+    # Their owned mode needs ambient mode.
+    values = {"istioOwnedCNIConfig": True, "ambient": {"enabled": True}} if mode == "owned" else {}
+    values["updateStrategy"] = {"rollingUpdate": {"maxUnavailable": 2}}
+    theirs = {**values, "image": cluster.load_image(their_image).name}
+    pods = []
+
+    def assert_one_working_entry(*, ours):
+        entries = [plugin["type"] for config in node.configs().values() for plugin in config.get("plugins", [config])]
+        assert entries.count("istio-cni") == 1, node.configs()
+        assert node.chain() == CHAINED
+        assert ((node.bin_dir / "istio-cni").stat().st_size < 10_000_000) == ours
+        pods.extend(assert_captures(cluster, node))
+
+    release.install(theirs, chart=their_chart)
+    assert_one_working_entry(ours=False)
+    release.upgrade(values)
+    assert_one_working_entry(ours=True)
+    if mode == "conf":  # they renamed it; its owner writes it again, and we then keep a list beside it
+        node.write_config("10-lab.conf", node.primary(single=True))
+        eventually(lambda: "10-lab.chained.conflist" in node.configs(), "our own list")
+        (node.config_dir / PRIMARY).unlink()
+        assert_one_working_entry(ours=True)
+    release.upgrade({**values, "onExit": "remove"})
+    release.upgrade(theirs, chart=their_chart)
+    assert_one_working_entry(ours=False)
+    assert "10-lab.chained.conflist" not in node.configs()
+    assert all(len(pod.verdicts()) == 1 for pod in pods)
+    for pod in pods:
+        pod.delete()
