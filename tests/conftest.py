@@ -1,6 +1,7 @@
 import pytest
 
 from tests.lab.agent import Agent
+from tests.lab.site import Site
 
 
 @pytest.fixture
@@ -14,4 +15,17 @@ def agent(tmp_path):
 def calico(tmp_path):
     """An agent that is not yet started, on Calico's config."""
     with Agent(tmp_path / "node", "calico") as made:
+        yield made
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    with Site(tmp_path_factory.mktemp("control-plane")) as made:
+        yield made
+
+
+@pytest.fixture
+def node(site, tmp_path):
+    """A node of a real API server, whose agent is not yet started. The test runs in the site's namespace."""
+    with site.host.entered(), site.node(tmp_path) as made:
         yield made

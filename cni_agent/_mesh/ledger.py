@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import json
 import os
 import threading
@@ -171,16 +172,21 @@ def _encode(entry: Entry) -> bytes:
         "mount_name": entry.mount_name,
         "ips": entry.ips,
         "older_connections": sorted(entry.older_connections),
-        "policy": entry.policy and policies.to_json(entry.policy),
     }
-    return json.dumps(record).encode()
+    return f'{json.dumps(record)[:-1]}, "policy": {_policy_json(entry.policy)}}}\n'.encode()
+
+
+@functools.lru_cache(maxsize=8)
+def _policy_json(policy: PodPolicy | None) -> str:
+    """Most pods of a node share a few policies, and encoding one costs more than the rest of the record."""
+    return "null" if policy is None else policies.to_json(policy)
 
 
 def _decode(data: bytes, created: float) -> Entry:
     record = json.loads(data)
     if record["version"] != FORMAT_VERSION:
         raise ValueError(f"its format is {record['version']!r:.20}, and this agent reads {FORMAT_VERSION}")
-    policy = None if record["policy"] is None else policies.from_json(record["policy"])
+    policy = None if record["policy"] is None else policies.from_json(json.dumps(record["policy"]))
     if isinstance(policy, policies.HostPolicy):
         raise ValueError("its policy is not a pod's")
     return Entry(

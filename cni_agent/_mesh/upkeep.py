@@ -92,7 +92,7 @@ class Upkeep:
             entry = earlier or parts.ledger.put(Entry(pod.uid, pod.key, None), store=False)
             self._set_state(pod, entry, State.UNCAPTURED, f"it cannot be captured: {error}")
             if is_enrolled and parts.ambient is not None:  # ztunnel is to keep what it has
-                parts.ambient.attach(pod, None, pod.ips)
+                parts.ambient.attach(pod, None, ())
             return entry
         if isinstance(verdict, Skip) and pod.proxy is None:
             parts.ledger.forget(pod.uid)
@@ -105,7 +105,7 @@ class Upkeep:
         if netns := self._locate(pod, entry, scan, thorough=True):
             parts.capturer.remove(netns, Kind.AMBIENT)
         elif pod.ips and not pod.deleting:  # Its rules stay, so ztunnel has to stay too.
-            parts.ambient.attach(pod, None, pod.ips)
+            parts.ambient.attach(pod, None, ())
             raise AgentError(_not_found(scan))
         parts.release(entry)
         parts.ambient.mark_unenrolled(pod)
@@ -115,7 +115,9 @@ class Upkeep:
         ambient = self._parts.ambient if entry.is_ambient else None
         netns = self._locate(pod, entry, scan, thorough=thorough)
         if ambient is not None and (netns or entry.container_id or is_marked_enrolled(pod)):
-            ambient.attach(pod, netns, entry.ips or pod.ips)
+            # The addresses of a sandbox that is gone may be another pod's by now.
+            is_current = netns is not None and (not thorough or scan.is_in_use(netns.identity))
+            ambient.attach(pod, netns, entry.ips if is_current else ())
         if netns is None:
             raise AgentError(_not_found(scan))
         try:

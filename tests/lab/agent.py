@@ -1,5 +1,6 @@
 """The real agent as a child process, on a directory of its own."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -147,6 +148,14 @@ class Agent:
 
     def cli(self, command, *args, **options):
         return cli(command, "--local", self.root, *args, **options)
+
+    def descriptors(self, prefix):
+        """The open descriptors whose target begins so, such as "net:"."""
+        found = []
+        for path in Path(f"/proc/{self.process.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                found += [path] * str(path.readlink()).startswith(prefix)
+        return found
 
     def count(self, kind):
         """How many descriptors ("fd") or threads ("task") the process has."""

@@ -34,6 +34,10 @@ class Namespace:
         self.path = f"/proc/{os.getpid()}/fd/{self.fd}"
         self.ip("link set lo up")
 
+    @property
+    def inode(self):
+        return os.fstat(self.fd).st_ino
+
     @contextmanager
     def entered(self):
         """Sockets, threads and processes that this thread makes meanwhile belong to the namespace."""

@@ -1,0 +1,173 @@
+"""The pod cache against a real API server, through a proxy that injects faults."""
+
+import json
+import signal
+
+import pytest
+
+from cni_agent._base.errors import AgentError
+from cni_agent._cluster import streams, watch
+from cni_agent._cluster.api import Api, Credentials
+from tests.lab.agent import PRIMARIES, SUCCEEDED, chain, replace_file
+from tests.lab.control_plane import rule
+from tests.lab.site import RIGHTS, sidecar
+
+
+def watches(node):
+    return [request for request in node.proxy.requests if request.is_watch]
+
+
+def lists(node):
+    return [request for request in node.proxy.requests if request.path.endswith("/pods") and not request.is_watch]
+
+
+def test_only_this_nodes_pods_are_listed_and_watched_once(node):
+    node.create_pod("here")
+    node.api.create_pod("elsewhere", namespace=node.namespace, node="another")
+    node.start().create_pod("later")
+    node.wait_cached(2)
+    assert [request.query["fieldSelector"] for request in node.proxy.requests] == [f"spec.nodeName={node.name}"] * 2
+
+
+def test_a_new_node_is_chained_only_after_the_first_list(node):
+    token = node.api.token_for(node.name, [rule("get", "nodes")])
+    node.start(token=token, ready=False)
+    assert 'cannot list resource "pods"' in node.agent.wait_not_ready("ApiRefused")
+    node.agent.wait_not_ready("FirstChainWaits")
+    assert (chain(node.config), node.agent.events(SUCCEEDED), node.agent.get("/healthz")[0]) == (["bridge"], [], 200)
+    node.api.token_for(node.name, RIGHTS)
+    node.agent.wait_ready()
+    assert chain(node.config) == ["bridge", "istio-cni"]
+    assert len(node.agent.events("agent.not_ready", reason="ApiRefused")) == 1
+
+
+def test_after_a_reboot_the_entry_is_restored_without_the_api(node):
+    node.start().agent.stop(signal.SIGKILL)
+    replace_file(node.config, (PRIMARIES / "bridge" / node.config.name).read_text())
+    with node.proxy.answer(503):
+        node.start(ready=False).agent.wait_chained(node.config.name)
+        node.agent.wait_not_ready("ApiUnreachable")
+    node.agent.wait_ready()
+
+
+def test_a_dropped_watch_resumes_where_it_was(node):
+    node.start().create_pod("first")
+    node.wait_cached(1)
+    node.proxy.drop()
+    node.create_pod("second")
+    node.wait_cached(2)
+    assert len(lists(node)) == 1
+    assert int(watches(node)[-1].query["resourceVersion"]) > int(watches(node)[0].query["resourceVersion"])
+
+
+def test_a_silently_dead_watch_is_replaced_once_a_look_up_shows_it(node):
+    node.start().agent.until(lambda: watches(node) and watches(node)[0].status, "the watch")
+    node.proxy.freeze()
+    assert node.sandbox(node.create_pod("web", sidecar())).call("ADD") is None
+    node.wait_cached(1)
+
+
+def test_429_is_obeyed_and_an_outage_takes_neither_readiness_nor_the_entry(node):
+    node.start()
+    with node.proxy.answer(429, retry_after=1) as fault:
+        node.proxy.drop()
+        node.agent.until(lambda: fault.hits >= 2, "a second try")
+        assert (node.agent.is_ready(), chain(node.config)[-1]) == (True, "istio-cni")
+        assert [problem["reason"] for problem in node.agent.report()["problems"]] == ["ApiUnreachable"]
+    first, second = [request.time for request in node.proxy.requests if request.status == 429][:2]
+    assert second - first >= 1
+    node.agent.until(lambda: node.agent.report()["problems"] == [], "the warning to end")
+
+
+def test_an_api_restart_and_an_expired_version_lead_to_a_new_list(node):
+    gone = node.sandbox(node.create_pod("gone", sidecar()))
+    node.start()
+    assert gone.call("ADD") is None
+    with node.proxy.answer(503):
+        node.proxy.drop()
+        gone.delete()
+        for name in ("one", "two"):
+            node.create_pod(name)
+        node.api.compact()
+        assert node.agent.is_ready()
+    node.wait_cached(2)
+    node.agent.until(lambda: not node.states(), "the deleted pod to be let go")
+    assert len(lists(node)) == 2
+
+
+def test_a_bookmark_moves_the_version_and_a_silent_watch_times_out(node, monkeypatch):
+    def stop_after_two_watches():
+        if len(watches(node)) >= 3:
+            raise SystemExit
+
+    kubeconfig = node.api.write_kubeconfig(node.directory / "config", server=node.proxy.url)
+    api = Api(Credentials(str(kubeconfig), node.directory, "", 0))
+    selector = f"spec.nodeName={node.name}"
+    pods = watch.Watch(api, "pods", dict, field_selector=selector, on_change=print, on_state=lambda: None)
+    # The server sends a bookmark just before it ends a watch. The first one never answers at all.
+    monkeypatch.setattr(watch, "_WATCH_SECONDS", (4, 4))
+    monkeypatch.setattr(watch, "_SILENCE_SECONDS", 0.3)
+    node.proxy.silence(lambda request: request.is_watch, times=1)
+
+    def beat():
+        if len(watches(node)) == 1 and watch._SILENCE_SECONDS < 1:
+            monkeypatch.setattr(watch, "_SILENCE_SECONDS", 30)
+            node.api.create_pod("elsewhere", namespace=node.namespace, node="another")
+        stop_after_two_watches()
+
+    with pytest.raises(SystemExit):
+        pods.run(beat)
+    versions = [int(request.query["resourceVersion"]) for request in watches(node)]
+    assert (versions[0] == versions[1] < versions[2], pods.records, len(lists(node))) == (True, {}, 1)
+
+
+def test_each_rotated_token_is_used_at_once(node):
+    account = node.directory / "account"
+    api = Api(Credentials("", account, node.proxy.host, node.proxy.port))
+    for _ in range(3):
+        token = node.api.token_for(node.name, RIGHTS)
+        node.api.write_service_account(account, token + "\n")
+        assert api.get(node.path, within=5)["metadata"]["name"] == node.name
+        assert node.proxy.requests[-1].token == token
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "users:\n- user: {token: s3cret\n",
+        "{current-context: a, contexts: [{name: a}], users: [{user: {token: s3cret}}]}",
+        "[s3cret]",
+        json.dumps(
+            {
+                "current-context": "a",
+                "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}],
+                "clusters": [{"name": "a", "cluster": {"server": "https://127.0.0.1:1"}}],
+                "users": [{"name": "a", "user": {"token": "s3cret\nx"}}],
+            }
+        ),
+    ],
+)
+def test_broken_credentials_are_an_error_that_quotes_no_token(node, text):
+    (node.directory / "broken").write_text(text)
+    with pytest.raises(AgentError, match="credentials") as caught:
+        Api(Credentials(str(node.directory / "broken"), node.directory, "", 0)).get("/version", within=0)
+    assert "s3cret" not in str(caught.value)
+
+
+def test_a_cluster_that_is_configured_but_unusable_is_an_error_never_a_pass(node):
+    pod = node.start("--on-exit=keep").sandbox(node.create_pod("web", sidecar()))
+    node.agent.stop()
+    node.start("--kubeconfig=/nowhere", ready=False)
+    assert "cannot load the credentials in /nowhere" in node.agent.wait_not_ready("ApiUnreachable")
+    assert pod.call("ADD", agent_wait_seconds=2)["code"] == 11
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 1000])
+def test_a_list_is_read_the_same_however_it_is_cut(size):
+    items = [{"a": 'x"]}\u00e9\U0001f600', "items": [1]}, {}]
+    data = json.dumps({"kind": "List", "items": items, "metadata": {"v": "1"}}, ensure_ascii=False, indent=1).encode()
+    chunks = [data[at : at + size] for at in range(0, len(data), size)]
+    expected = [("kind", "List"), *(("item", item) for item in items), ("metadata", {"v": "1"})]
+    assert list(streams.list_members(chunks)) == expected
+    with pytest.raises(ValueError, match="ends too early"):
+        list(streams.list_members([data[:-3]]))

@@ -1,0 +1,148 @@
+"""The node's condition and taint, and what happens on exit."""
+
+import pytest
+
+from cni_agent._cluster.daemonset import selects
+from tests.lab.agent import chain
+from tests.lab.control_plane import STRATEGIC_PATCH, rule
+from tests.lab.site import RIGHTS
+
+OURS = {"key": "cni.istio.io/not-ready", "effect": "NoSchedule"}
+OTHER = {"key": "team", "value": "a", "effect": "PreferNoSchedule"}
+DAEMONSETS = "/apis/apps/v1/namespaces/istio-system/daemonsets"
+
+
+def seen(node):
+    raw = node.api.request("GET", node.path)
+    conditions = {each["type"]: (each["status"], each.get("reason")) for each in raw["status"].get("conditions", ())}
+    return raw["spec"].get("taints", []), conditions
+
+
+def wait_seen(node, taints, condition):
+    ours = {"CNIAgentReady": condition} if condition else {}
+    node.agent.until(lambda: seen(node) == (taints, {"Other": ("True", None), **ours}), f"{taints} and {condition}")
+
+
+def patches(node):
+    return [request for request in node.proxy.requests if request.method == "PATCH"]
+
+
+@pytest.fixture
+def tainted(node):
+    node.api.request("PATCH", node.path, {"spec": {"taints": [OTHER, OURS]}})
+    other = {"status": {"conditions": [{"type": "Other", "status": "True"}]}}
+    node.api.request("PATCH", f"{node.path}/status", other, STRATEGIC_PATCH)
+    return node
+
+
+@pytest.fixture
+def daemonset(node):
+    labels = {"k8s-app": "istio-cni-node"}
+    template = {"metadata": {"labels": labels}, "spec": {"containers": [{"name": "a", "image": "a"}]}}
+    spec = {"selector": {"matchLabels": labels}, "template": template}
+    node.api.request("POST", DAEMONSETS, {"metadata": {"name": "istio-cni-node"}, "spec": spec})
+    yield (path := f"{DAEMONSETS}/istio-cni-node")
+    if node.api.find(path):
+        node.api.request("PATCH", path, {"metadata": {"finalizers": None}})
+        node.api.delete(path)
+
+
+@pytest.mark.parametrize("retaint", [False, True])
+def test_the_condition_and_taint_follow_readiness_and_go_on_uninstall(tainted, retaint):
+    node = tainted.start("--node-readiness", env={"TAINT_WHEN_NOT_READY": retaint})
+    wait_seen(node, [OTHER], ("True", "Installed"))
+    assert len(patches(node)) == 2
+
+    node.config.unlink()
+    wait_seen(node, [OTHER, OURS] if retaint else [OTHER], ("False", "NoPrimaryConfig"))
+    assert "Waiting for a valid config" in node.wait_event("NoPrimaryConfig", "default")["message"]
+    assert len(patches(node)) == 3 + retaint
+
+    assert node.agent.stop() == 0
+    wait_seen(node, [OTHER], None)
+
+
+def test_an_upgrade_writes_nothing_to_the_node(tainted, daemonset):
+    node = tainted.start("--node-readiness", env={"TAINT_WHEN_NOT_READY": True})
+    wait_seen(node, [OTHER], ("True", "Installed"))
+    node.agent.stop()
+    assert chain(node.config) == ["bridge", "istio-cni"]
+    node.start("--node-readiness", env={"TAINT_WHEN_NOT_READY": True})
+    node.api.request("PATCH", node.path, {"spec": {"taints": [OTHER, OURS]}})
+    wait_seen(node, [OTHER], ("True", "Installed"))
+    assert [request.path.endswith("/status") for request in patches(node)].count(True) == 1
+
+
+def test_a_taint_that_someone_adds_at_the_same_moment_is_kept(tainted):
+    node, late = tainted, {"key": "late", "effect": "NoSchedule"}
+
+    def add_taint_first(request):
+        if request.method == "PATCH" and request.path == node.path and late not in seen(node)[0]:
+            node.api.request("PATCH", node.path, [{"op": "add", "path": "/spec/taints/-", "value": late}])
+        return False
+
+    node.proxy.answer(500, add_taint_first)
+    wait_seen(node.start("--node-readiness"), [OTHER, late], ("True", "Installed"))
+
+
+def test_a_refused_node_write_only_warns(tainted):
+    tainted.start("--node-readiness", token=tainted.api.token_for("reader", [rule("get list watch", "pods nodes")]))
+    assert "403" in tainted.agent.wait_for_event("agent.warning", reason="NodeNotUpdated")["problem"]
+    assert (tainted.agent.is_ready(), tainted.agent.stop()) == (True, 0)
+
+
+def deselect(node, daemonset):
+    node.api.request("PATCH", daemonset, {"spec": {"template": {"spec": {"nodeSelector": {"mesh": "yes"}}}}})
+
+
+def begin_deletion(node, daemonset):
+    node.api.request("PATCH", daemonset, {"metadata": {"finalizers": ["example.com/hold"]}})
+    node.api.delete(daemonset)
+
+
+@pytest.mark.parametrize(
+    ("happening", "kept"),
+    [
+        pytest.param(lambda node, _: node.proxy.answer(503), True, id="api-down"),
+        pytest.param(lambda node, _: node.proxy.silence(), True, id="api-silent"),
+        pytest.param(lambda node, _: node.proxy.answer(401), False, id="account-gone"),
+        pytest.param(lambda node, _: node.api.token_for(node.name, []), False, id="rbac-gone"),
+        pytest.param(lambda node, daemonset: node.api.delete(daemonset), False, id="deleted"),
+        pytest.param(begin_deletion, False, id="being-deleted"),
+        pytest.param(deselect, False, id="deselected"),
+    ],
+)
+def test_on_exit_auto(node, daemonset, happening, kept):
+    node.start(token=node.api.token_for(node.name, RIGHTS))
+    happening(node, daemonset)
+    assert node.agent.stop() == 0
+    assert chain(node.config) == (["bridge", "istio-cni"] if kept else ["bridge"])
+
+
+def affinity(*terms):
+    return {
+        "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}
+    }
+
+
+def term(key, operator, *values, part="matchExpressions"):
+    return {part: [{"key": key, "operator": operator, "values": values}]}
+
+
+@pytest.mark.parametrize(
+    ("spec", "taints", "expected"),
+    [
+        ({"nodeSelector": {"zone": "a"}}, [], True),
+        ({"nodeSelector": {"zone": "b"}}, [], False),
+        (affinity(term("zone", "In", "b"), term("cores", "Gt", "4")), [], True),
+        (affinity(term("zone", "NotIn", "a"), term("cores", "Lt", "4"), {}), [], False),
+        (affinity(term("metadata.name", "NotIn", "n", part="matchFields")), [], False),
+        ({}, [{"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}, OTHER], True),
+        ({}, [OURS], False),
+        ({"tolerations": [{"operator": "Exists", "effect": "NoSchedule"}]}, [OURS], True),
+        ({"tolerations": [{"key": "team", "value": "b"}]}, [{**OTHER, "effect": "NoExecute"}], False),
+    ],
+)
+def test_whether_a_daemonset_selects_a_node(spec, taints, expected):
+    node = {"metadata": {"name": "n", "labels": {"zone": "a", "cores": "8"}}, "spec": {"taints": taints}}
+    assert selects({"spec": {"template": {"spec": spec}}}, node) is expected
