@@ -11,6 +11,7 @@ from tests.cluster.checks import (
     sidecar_pods_arriving,
     wait_condition,
 )
+from tests.lab.cluster.pods import CLOSED_PORT
 
 pytestmark = pytest.mark.cluster
 
@@ -39,7 +40,8 @@ def test_kill_9(cluster, release, node):
         eventually(lambda: pods and pods[0].verdicts(), "the first pod")
         with release.agent_down(node):
             held, plain = cluster.sidecar_pod(node), cluster.plain_pod(node)
-            assert plain.first_verdict(timeout=20) == "uncaptured"
+            excluded = cluster.sidecar_pod(node, namespace="kube-system")
+            assert plain.first_verdict(timeout=20) == excluded.first_verdict(timeout=20) == "uncaptured"
             assert node.condition()["status"] == "True"  # stale, and `verify` must see through it
             assert cni_agent(cluster, "verify").returncode == 1
             assert held.verdicts() == []
@@ -74,3 +76,12 @@ def test_restarts_of_containerd_and_the_api(cluster, release, node):
     cluster.api.start_api()
     assert_captures(cluster, node)
     assert agent.restarts() == 0
+
+
+def test_a_pod_recreated_under_its_name_gets_its_own_rules(cluster, release, node):
+    release.install()
+    exempt = {"traffic.sidecar.istio.io/excludeOutboundPorts": CLOSED_PORT}
+    for annotations, verdict in [(exempt, "uncaptured"), ({}, "captured")]:
+        pod = cluster.sidecar_pod(node, name="web-0", annotations=annotations)
+        assert pod.first_verdict() == verdict
+        cluster.api.delete(pod.path)  # by force, so that its sandbox is still there when the next arrives

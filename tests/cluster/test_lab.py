@@ -14,14 +14,15 @@ from tests.lab.control_plane import SERVICE_ADDRESS
 pytestmark = pytest.mark.cluster
 
 
-def test_pods_reach_services_on_other_nodes_and_the_api(cluster, node, other_node):
+def test_services_the_api_and_webhooks_can_be_reached(cluster, node, other_node):
     command = ["httpd", "-f", "-p", "8080", "-h", "/bin"]
     container = {"name": "web", "image": cluster.toolbox.name, "imagePullPolicy": "Never", "command": command}
     spec = {"containers": [container], "terminationGracePeriodSeconds": 1}
     server = cluster.create_pod({"spec": spec}, other_node, labels={"app": "web"})
     client = cluster.plain_pod(node).wait_ready()
     services = "/api/v1/namespaces/default/services"
-    service = {"metadata": {"name": "web"}, "spec": {"selector": {"app": "web"}, "ports": [{"port": 8080}]}}
+    ports = [{"name": "http", "port": 8080}, {"name": "closed", "port": 443}]
+    service = {"metadata": {"name": "web"}, "spec": {"selector": {"app": "web"}, "ports": ports}}
     address = cluster.api.request("POST", services, service)["spec"]["clusterIP"]
 
     def connects(host, port):
@@ -29,7 +30,23 @@ def test_pods_reach_services_on_other_nodes_and_the_api(cluster, node, other_nod
 
     eventually(lambda: connects(address, 8080), "the Service")
     assert connects(SERVICE_ADDRESS, 443)
-    assert cluster.http_get(server.ip, 8080, "/absent")[0] == 404  # the way that a webhook is called
+    assert cluster.http_get(server.ip, 8080, "/absent")[0] == 404
+
+    webhook = {
+        "name": "web.example.test",
+        "clientConfig": {"service": {"namespace": "default", "name": "web", "port": 443}},
+        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["secrets"]}],
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+    }
+    webhooks = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"
+    cluster.api.request("POST", webhooks, {"metadata": {"name": "web"}, "webhooks": [webhook]})
+    try:
+        create = ["kubectl", "create", "secret", "generic", "trial", "--dry-run=server"]
+        reached = f"{server.ip}:443: connect: connection refused"
+        eventually(lambda: reached in cluster.run(*create, check=False).stderr, "the call to reach the pod")
+    finally:
+        cluster.api.delete(f"{webhooks}/web")
     cluster.api.delete(f"{services}/web")
 
 

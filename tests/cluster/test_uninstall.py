@@ -1,5 +1,7 @@
 """Each way of removing the agent gives the node back to the primary."""
 
+import json
+
 import pytest
 
 from tests.cluster.checks import (
@@ -21,6 +23,7 @@ def test_helm_uninstall(cluster, release, node, other_node):
     """Even from a node that its agent has tainted, and with nothing of the release left."""
     release.install({"nodeReadiness": {"taintWhenNotReady": True}})
     older = assert_captures(cluster, node)
+    cached = {"cniVersion": "1.0.0", **node.configs()[PRIMARY]["plugins"][-1]}
     (other_node.config_dir / PRIMARY).unlink()
     eventually(lambda: TAINT in other_node.taints(), "the taint")
     release.uninstall()
@@ -31,9 +34,20 @@ def test_helm_uninstall(cluster, release, node, other_node):
         assert each.condition() is None
         assert TAINT not in each.taints()
     assert_pods_start_and_stop(cluster, node, older=older)
+    as_cri_o = ["env", "CNI_COMMAND=DEL", "CNI_CONTAINERID=old", "CNI_IFNAME=eth0", "CNI_PATH=/opt/cni/bin"]
+    assert node.run(*as_cri_o, "/opt/cni/bin/istio-cni", input=json.dumps(cached)) == ""
     kinds = "all,configmaps,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings"
     left = ["get", f"{kinds},validatingadmissionpolicies", "-A", "--selector=app.kubernetes.io/name=istio-cni"]
     eventually(lambda: not cluster.kubectl(*left), lambda: f"the removal of {cluster.kubectl(*left)}")
+
+
+def test_a_node_that_is_down_does_not_block_the_uninstall(cluster, release, node, other_node):
+    release.install({"uninstallHook": {"timeoutSeconds": 4}})
+    other_node.power_off()
+    other_node.taint("example.test/down")  # as the node controller would, a minute later
+    release.uninstall()
+    eventually(lambda: is_untouched(node), "the running agent to unchain")
+    assert other_node.chain() == CHAINED
 
 
 def test_uninstall_that_takes_rbac_away_first(cluster, release):

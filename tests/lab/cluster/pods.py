@@ -4,7 +4,7 @@ from tests.lab.cluster.node import GATEWAY
 from tests.lab.control_plane import ApiError
 from tests.lab.wait import until
 
-_CLOSED_PORT = "9"
+CLOSED_PORT = "9"
 
 
 def workload(image, *, sidecar, own_listener=True):
@@ -18,7 +18,7 @@ def workload(image, *, sidecar, own_listener=True):
         common = {"image": image.name, "imagePullPolicy": "Never", "command": ["probe", *args]}
         return {"name": name, "securityContext": {"runAsUser": user, "runAsGroup": user}, **common}
 
-    containers = [container("app", 1000, GATEWAY, _CLOSED_PORT, *(["proxy"] if own_listener else []))]
+    containers = [container("app", 1000, GATEWAY, CLOSED_PORT, *(["proxy"] if own_listener else []))]
     annotations = {}
     if sidecar:
         containers.append(container("istio-proxy", 1337))
