@@ -83,7 +83,13 @@ class _Daemon:
             config_dir=str(self._settings.mounted_cni_net_dir),
             health=f"http://{f'[{host}]' if ':' in host else host}:{port}/readyz",
         )
-        with contextlib.closing(self._plugin_server()) as plugin_server:
+        plugin_server = PluginServer(
+            self._settings.cni_agent_run_dir,
+            handle=self._role.handle,
+            report=self._report,
+            observe=metrics.observe_plugin_call,
+        )
+        with contextlib.closing(plugin_server):
             self._health.spawn("plugin", plugin_server.serve)
             self._health.spawn("install", self._install.run)
             self._role.start(self._install)
@@ -96,15 +102,6 @@ class _Daemon:
             for server in servers:
                 server.close()
         return is_clean
-
-    def _plugin_server(self) -> PluginServer:
-        run_dir = self._settings.cni_agent_run_dir
-        try:
-            return PluginServer(
-                run_dir, handle=self._role.handle, report=self._report, observe=metrics.observe_plugin_call
-            )
-        except OSError as error:
-            raise AgentError(f"cannot listen in the run directory {run_dir}: {describe(error)}") from None
 
     async def _wait(self, stop: asyncio.Event) -> bool:
         """Returns True for a signal, and False for a loop that stayed dead or stuck."""

@@ -129,7 +129,7 @@ class Api:
         deadline, failures = time.monotonic() + within, 0
         while True:
             try:
-                return self.call(Request("GET", path), timeout=max(0.5, min(3.0, deadline - time.monotonic())))
+                return self.call(Request("GET", path), timeout=max(2.0, min(3.0, deadline - time.monotonic())))
             except ApiError as error:
                 failures += 1
                 pause = max(error.retry_after, backoff(failures, first=0.2, most=2.0))

@@ -84,6 +84,15 @@ class Cache:
         self._expect_from_watch(pod)
         return pod
 
+    def exists(self, key: str, uid: str) -> bool:
+        """Asks the API. Raises ApiError."""
+        try:
+            return bool(self._api.get(path_of("pods", *key.split("/", 1)), within=0)["metadata"]["uid"] == uid)
+        except ApiError as error:
+            if error.status == 404:
+                return False
+            raise
+
     def namespace_labels(self, name: str) -> Mapping[str, str]:
         """Raises ApiError."""
         namespace = self._namespaces.records.get(name)

@@ -41,6 +41,15 @@ def _read(raw: Json) -> _Node:
     return _Node(raw["metadata"]["resourceVersion"], raw.get("spec", {}).get("taints") or [], condition_of(raw))
 
 
+def _condition_for(blocker: Problem | None) -> Json:
+    return {
+        "type": CONDITION,
+        "status": "False" if blocker else "True",
+        "reason": blocker.reason if blocker else "Installed",
+        "message": str(blocker)[:_MAX_MESSAGE] if blocker else "The CNI plugin is installed and watched",
+    }
+
+
 class NodeReadiness:
     """With an empty `taint`, taints are left alone."""
 
@@ -54,13 +63,12 @@ class NodeReadiness:
         self._wake = threading.Event()
         self._writing = threading.Lock()
         self._not_ready_since: float | None = None
-        self._node: _Node | None = None
         self._watch = Watch(
             api,
             "nodes",
             _read,
             field_selector=f"metadata.name={name}",
-            on_change=self._node_changed,
+            on_change=lambda old, new: self._wake.set(),
             on_state=self._wake.set,
         )
 
@@ -77,10 +85,6 @@ class NodeReadiness:
                 self._set_taint(self._patch("nodes/status", removal, STRATEGIC_PATCH), present=False)
             except ApiError as error:
                 log.warning("node.not_cleared", cause=str(error), fix=f"Remove {CONDITION} and the taint by hand.")
-
-    def _node_changed(self, _: _Node | None, node: _Node | None) -> None:
-        self._node = node
-        self._wake.set()
 
     def _run(self, beat: Callable[[], None]) -> None:
         failures = 0
@@ -112,22 +116,21 @@ class NodeReadiness:
         for problem in self._health.problems():
             if not problem.expected:
                 self._writes.node_event(problem.reason, str(problem))
-        if (node := self._node) is None:
+        if (node := self._watch.records.get(self._name)) is None:
             if self._watch.error or self._watch.synced.is_set():
                 raise self._watch.error or ApiError("there is no such node", 404)
             return _IDLE_SECONDS
-        node = self._set_condition(node, blockers[0] if blockers else None)
-        if not blockers or self._retaint:
-            self._set_taint(node, present=bool(blockers))
+        condition = _condition_for(blockers[0] if blockers else None)
+        manages_taint = bool(self._taint) and (not blockers or self._retaint)
+        is_tainted = any(taint["key"] == self._taint for taint in node.taints)
+        if not condition.items() <= (node.condition or {}).items() or (manages_taint and is_tainted != bool(blockers)):
+            # The watch may not have brought our own last write yet.
+            node = self._set_condition(_read(self._api.get(path_of("nodes", name=self._name), within=0)), condition)
+            if manages_taint:
+                self._set_taint(node, present=bool(blockers))
         return _IDLE_SECONDS
 
-    def _set_condition(self, node: _Node, blocker: Problem | None) -> _Node:
-        wanted = {
-            "type": CONDITION,
-            "status": "False" if blocker else "True",
-            "reason": blocker.reason if blocker else "Installed",
-            "message": str(blocker)[:_MAX_MESSAGE] if blocker else "The CNI plugin is installed and watched",
-        }
+    def _set_condition(self, node: _Node, wanted: Json) -> _Node:
         current, now = node.condition or {}, timestamp()
         if wanted.items() <= current.items():
             return node
@@ -145,8 +148,4 @@ class NodeReadiness:
         log.info("node.tainted" if present else "node.untainted", taint=self._taint)
 
     def _patch(self, resource: str, patch: Json, kind: str) -> _Node:
-        known = self._node
-        node = _read(self._api.call(Request("PATCH", path_of(resource, name=self._name), patch, kind), timeout=3.0))
-        if self._node is known:  # Otherwise the watch has overtaken us, and will bring this version too.
-            self._node = node
-        return node
+        return _read(self._api.call(Request("PATCH", path_of(resource, name=self._name), patch, kind), timeout=3.0))

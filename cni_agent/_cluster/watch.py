@@ -15,7 +15,8 @@ from cni_agent._cluster.api import Answer, Api, ApiError, Json, Request, path_of
 _T = TypeVar("_T")
 
 STUCK_AFTER = 240.0
-# The server sends a bookmark about once a minute, so a longer silence means a dead connection.
+# While any object of the kind changes, the server sends a bookmark each minute. So a longer silence means a dead
+# connection, or else an idle cluster, which can afford a new watch.
 _SILENCE_SECONDS = 75.0
 _LIST_SILENCE_SECONDS = 20.0
 _WATCH_SECONDS = (600, 1200)

@@ -24,8 +24,6 @@ from cni_agent._repair.finder import Finder, Scan
 _SOURCE = "audit"
 _BEAT_SECONDS = 15.0
 _FIRST_RETRY_SECONDS = 0.25
-# A pod that an ADD named may reach the cache a little later.
-_ORPHAN_SECONDS = 60.0
 _STAND_BACK_SECONDS = 0.02
 _NAMES_SHOWN = 3
 
@@ -114,16 +112,23 @@ class Audit:
     def _full_pass(self, beat: Callable[[], None]) -> None:
         parts, started = self._parts, time.thread_time()
         due = self._due() | {pod.uid: pod.key for pod in parts.cache.pods()}
-        if parts.cache.is_current:
-            due |= {
-                each.uid: each.key for each in parts.ledger.entries() if time.time() - each.created > _ORPHAN_SECONDS
-            }
+        due |= self._orphans(due, beat)
         if parts.ambient is not None:
             parts.ambient.audit_host()
         self._visit(due, beat, thorough=True)
         self._crashed_on &= due.keys()
         libc.return_free_memory()
         metrics.AUDIT_CPU.observe(time.thread_time() - started)
+
+    def _orphans(self, cached: dict[str, str], beat: Callable[[], None]) -> dict[str, str]:
+        """Entries whose pods went unseen. The API is asked, since a new pod may only be late for the cache."""
+        cache, orphans = self._parts.cache, {}
+        with contextlib.suppress(AgentError):  # The next pass asks again.
+            for entry in self._parts.ledger.entries():
+                beat()
+                if entry.uid not in cached and cache.is_current and not cache.exists(entry.key, entry.uid):
+                    orphans[entry.uid] = entry.key
+        return orphans
 
     def _due(self) -> dict[str, str]:
         now = time.monotonic()

@@ -6,7 +6,6 @@ import functools
 import json
 import os
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -48,7 +47,6 @@ class Entry:
     mount_name: str = ""
     ips: tuple[str, ...] = ()
     older_connections: frozenset[int] = frozenset()
-    created: float = field(default_factory=time.time)
     # The rest is not stored.
     netns: Netns | None = None
     outdated_ips: tuple[str, ...] = ()
@@ -93,7 +91,7 @@ class Ledger:
     def load(self) -> None:
         for path in self._directory.glob("*"):
             try:
-                entry = _decode(path.read_bytes(), path.stat().st_mtime)
+                entry = _decode(path.read_bytes())
                 self._entries[entry.uid] = entry
             except (OSError, AgentError, ValueError, KeyError, TypeError) as error:
                 log.warning("pod.record_dropped", path=str(path), cause=describe(error))
@@ -182,7 +180,7 @@ def _policy_json(policy: PodPolicy | None) -> str:
     return "null" if policy is None else policies.to_json(policy)
 
 
-def _decode(data: bytes, created: float) -> Entry:
+def _decode(data: bytes) -> Entry:
     record = json.loads(data)
     if record["version"] != FORMAT_VERSION:
         raise ValueError(f"its format is {record['version']!r:.20}, and this agent reads {FORMAT_VERSION}")
@@ -197,5 +195,4 @@ def _decode(data: bytes, created: float) -> Entry:
         mount_name=str(record["mount_name"]),
         ips=tuple(map(str, record["ips"])),
         older_connections=frozenset(map(int, record["older_connections"])),
-        created=created,
     )

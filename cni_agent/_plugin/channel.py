@@ -5,32 +5,14 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
 from cni_agent._plugin.protocol import DECODING_FAILURE, MAX_MESSAGE_BYTES, CallError
 
 SOCKET_NAME = "agent.sock"
 
-_MAX_ADDRESS_BYTES = 107
 _CHUNK_BYTES = 1 << 16
 _CREDENTIALS = struct.Struct("iII")  # PID, UID, GID
 _ROOM_FOR_ONE_FD = socket.CMSG_LEN(array.array("i").itemsize)
-
-
-@contextmanager
-def socket_address(run_dir: Path) -> Iterator[str]:
-    """An address for `bind` or `connect`, however long the directory's path is."""
-    path = str(run_dir / SOCKET_NAME)
-    if len(os.fsencode(path)) <= _MAX_ADDRESS_BYTES:
-        yield path
-        return
-    directory = os.open(run_dir, os.O_PATH | os.O_DIRECTORY)
-    try:
-        yield f"/proc/self/fd/{directory}/{SOCKET_NAME}"
-    finally:
-        os.close(directory)
 
 
 def peer_uid(connection: socket.socket) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cni_agent._base.errors import AgentError, describe
+from cni_agent._base.unix_socket import address_of
 from cni_agent._plugin import channel, protocol
 
 
@@ -37,7 +38,7 @@ def _exchange(run_dir: Path, request: bytes, timeout: float) -> bytes:
         # Under `settimeout`, connecting to a full backlog fails at once; under this option it waits.
         timeval = struct.pack("ll", *divmod(max(int(timeout * 1e6), 1), 1_000_000))
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
-        with channel.socket_address(run_dir) as address:
+        with address_of(run_dir / channel.SOCKET_NAME) as address:
             connection.connect(address)
         if not channel.trusted(uid := channel.peer_uid(connection)):
             raise AgentError(f"the listener has UID {uid}, which is neither root nor ours")

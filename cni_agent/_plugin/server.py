@@ -2,6 +2,7 @@
 
 import os
 import select
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -11,7 +12,8 @@ from typing import Any
 import structlog
 
 from cni_agent._base.errors import AgentError, describe
-from cni_agent._plugin.listener import Listener
+from cni_agent._base.unix_socket import Listener
+from cni_agent._plugin.channel import SOCKET_NAME
 from cni_agent._plugin.protocol import Call
 from cni_agent._plugin.responder import Responder
 from cni_agent._plugin.workers import Workers
@@ -38,8 +40,7 @@ class PluginServer:
         report: Callable[[], dict[str, Any]],
         observe: Callable[[str, str, float], None],
     ) -> None:
-        self._run_dir = run_dir
-        self._listener = Listener(run_dir)
+        self._listener = Listener(run_dir / SOCKET_NAME, socket.SOCK_STREAM, backlog=4096)
         self._workers = Workers(Responder(handle, report, observe).respond)
         self._wake = os.eventfd(0)
         self._closing = threading.Event()
@@ -68,14 +69,13 @@ class PluginServer:
                 os.close(self._wake)
 
     def _stay_reachable(self) -> None:
-        if self._listener.reachable():
+        if self._listener.is_reachable():
             return
         try:
-            lost, self._listener = self._listener, Listener(self._run_dir)
+            self._listener.renew()
         except AgentError as error:
             self._log_once("plugin.socket_lost", str(error))
             return
-        lost.close()
         log.warning("plugin.socket_restored", path=str(self._listener.path))
 
     def _accept_until(self, deadline: float) -> None:

@@ -401,7 +401,7 @@ def test_a_long_path_with_a_stale_file(node):
 
 def test_a_path_that_cannot_be_bound(node):
     node.path.mkdir(parents=True)
-    with pytest.raises(AgentError, match=f"cannot listen for ztunnel on {node.path}: Is a directory"):
+    with pytest.raises(AgentError, match=f"cannot listen on {node.path}: Is a directory"):
         node.bind()
 
 

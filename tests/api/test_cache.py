@@ -95,30 +95,29 @@ def test_an_api_restart_and_an_expired_version_lead_to_a_new_list(node):
     assert len(lists(node)) == 2
 
 
-def test_a_bookmark_moves_the_version_and_a_silent_watch_times_out(node, monkeypatch):
-    def stop_after_two_watches():
-        if len(watches(node)) >= 3:
+def test_a_silent_watch_times_out_and_a_bookmark_moves_the_version(node, monkeypatch):
+    def beat():
+        if watches(node):
+            monkeypatch.setattr(watch, "_SILENCE_SECONDS", 30)
+        if len(watches(node)) == 3:
             raise SystemExit
 
+    def on_state():
+        if len(watches(node)) == 2:  # The server sends a bookmark before it ends a watch, if anything has changed.
+            node.api.create_pod("elsewhere", namespace=node.namespace, node="another")
+
+    monkeypatch.setattr(watch, "_WATCH_SECONDS", (5, 5))
+    monkeypatch.setattr(watch, "_SILENCE_SECONDS", 0.5)
+    node.proxy.silence(lambda request: request.is_watch, times=1)
     kubeconfig = node.api.write_kubeconfig(node.directory / "config", server=node.proxy.url)
     api = Api(Credentials(str(kubeconfig), node.directory, "", 0))
     selector = f"spec.nodeName={node.name}"
-    pods = watch.Watch(api, "pods", dict, field_selector=selector, on_change=print, on_state=lambda: None)
-    # The server sends a bookmark just before it ends a watch. The first one never answers at all.
-    monkeypatch.setattr(watch, "_WATCH_SECONDS", (4, 4))
-    monkeypatch.setattr(watch, "_SILENCE_SECONDS", 0.3)
-    node.proxy.silence(lambda request: request.is_watch, times=1)
-
-    def beat():
-        if len(watches(node)) == 1 and watch._SILENCE_SECONDS < 1:
-            monkeypatch.setattr(watch, "_SILENCE_SECONDS", 30)
-            node.api.create_pod("elsewhere", namespace=node.namespace, node="another")
-        stop_after_two_watches()
-
+    pods = watch.Watch(api, "pods", dict, field_selector=selector, on_change=print, on_state=on_state)
     with pytest.raises(SystemExit):
         pods.run(beat)
     versions = [int(request.query["resourceVersion"]) for request in watches(node)]
-    assert (versions[0] == versions[1] < versions[2], pods.records, len(lists(node))) == (True, {}, 1)
+    assert versions[0] == versions[1] < versions[2]
+    assert (pods.records, len(lists(node))) == ({}, 1)
 
 
 def test_each_rotated_token_is_used_at_once(node):
@@ -141,14 +140,14 @@ def test_each_rotated_token_is_used_at_once(node):
             {
                 "current-context": "a",
                 "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}],
-                "clusters": [{"name": "a", "cluster": {"server": "https://127.0.0.1:1"}}],
+                "clusters": [{"name": "a", "cluster": {"server": "SERVER", "insecure-skip-tls-verify": True}}],
                 "users": [{"name": "a", "user": {"token": "s3cret\nx"}}],
             }
         ),
     ],
 )
 def test_broken_credentials_are_an_error_that_quotes_no_token(node, text):
-    (node.directory / "broken").write_text(text)
+    (node.directory / "broken").write_text(text.replace("SERVER", node.proxy.url))
     with pytest.raises(AgentError, match="credentials") as caught:
         Api(Credentials(str(node.directory / "broken"), node.directory, "", 0)).get("/version", within=0)
     assert "s3cret" not in str(caught.value)

@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import select
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -13,11 +14,11 @@ import structlog
 
 from cni_agent._ambient.zds import messages
 from cni_agent._ambient.zds.connection import Connection, Hangup, Unasked
-from cni_agent._ambient.zds.listener import Listener
 from cni_agent._ambient.zds.messages import PeerFault, Workload
 from cni_agent._ambient.zds.notifier import Notifier
 from cni_agent._ambient.zds.progress import Progress, Wish
 from cni_agent._base.errors import AgentError, describe, quote
+from cni_agent._base.unix_socket import Listener
 from cni_agent._capture.netns import Netns
 from cni_agent._health import metrics
 from cni_agent._health.state import Beat
@@ -60,7 +61,7 @@ class ZdsServer:
         self._accept_at = 0.0
         self._bind_failure = ""
         self._closed = False
-        self._listener = Listener(path)
+        self._listener = Listener(path, socket.SOCK_SEQPACKET, backlog=16)
         self._alarm = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
 
     def put(self, workload: Workload, netns: Netns | None) -> None:
@@ -292,14 +293,13 @@ class ZdsServer:
         if not self._listener.is_lost():
             return
         try:
-            fresh = Listener(self._path)
+            self._listener.renew()
         except AgentError as error:
             if self._bind_failure != str(error):
                 log.warning("ztunnel.socket_lost", cause=str(error))
             self._bind_failure = str(error)
             return
-        self._listener.close()
-        self._listener, self._bind_failure = fresh, ""
+        self._bind_failure = ""
         log.warning("ztunnel.socket_restored", path=str(self._path))
 
 

@@ -23,15 +23,18 @@ _CHAINS = {
     Kind.HOST: {"ISTIO_POSTRT"},
 }
 _ALWAYS_THERE = {Kind.SIDECAR: "ISTIO_IN_REDIRECT", Kind.AMBIENT: "ISTIO_PRERT"}
+# A host may hold kube-proxy's rules by the hundred thousand.
+_RELEVANT_LINE = re.compile(rf"^(?:\*|(?::|-A )(?:ISTIO_|(?:{'|'.join(BUILT_IN)}) )).*", re.MULTILINE)
 _TARGET = re.compile(r"(?:^| )-[jg] (\S+)")
 _OPTION = re.compile(r"(?:! )?-\S+(?: [^-! ]\S*)*")
 _SIGNED = re.compile(SIGNED.replace("--comment ", '--comment "?') + r'"?(?= |$)')
 
 
 def parse(output: str) -> Tables:
+    """Istio's chains and the built-in ones."""
     tables: Tables = {}
     chains: dict[str, list[str]] = {}
-    for line in output.split("\n"):
+    for line in _RELEVANT_LINE.findall(output):
         if line.startswith("*"):
             chains = tables.setdefault(line[1:], {})
         elif line.startswith(":"):
