@@ -13,11 +13,14 @@ from tests.lab.cluster import images, pods
 from tests.lab.cluster.enclosure import Enclosure
 from tests.lab.cluster.node import GATEWAY, Node
 from tests.lab.cluster.release import NAMESPACE, Release
+from tests.lab.cluster.witness import Witness
 from tests.lab.control_plane import STRATEGIC_PATCH, ControlPlane
 from tests.lab.netns import Namespace
 from tests.lab.wait import until
 
-_PROGRAMS = "containerd ctr runc kubelet kube-proxy kube-scheduler kube-controller-manager kubectl helm iptables"
+_PROGRAMS = (
+    "containerd ctr runc kubelet kube-proxy kube-scheduler kube-controller-manager kubectl helm iptables ipset nft"
+)
 _KEPT_LABELS = ("kubernetes.io/", "beta.kubernetes.io/")
 
 
@@ -145,6 +148,10 @@ class Cluster:
         query = f"labelSelector={labels}&fieldSelector={f'spec.nodeName={node.name}' if node else ''}"
         return [pods.Pod(self, item) for item in self.api.request("GET", f"{path}?{query}")["items"]]
 
+    def pod_on(self, node, namespace, labels):
+        """A DaemonSet's pod on a node, once there is one."""
+        return until(lambda: self.pods(namespace, labels=labels, node=node), f"{labels} on {node}", 60, 0.1)[0]
+
     def reset(self):
         """Go back to a running cluster with no release, pods, labels, taints or trace of an agent."""
         self.api.start_api()
@@ -174,7 +181,9 @@ class Cluster:
 
     def _reset_node(self, node):
         node.reset_cni()
-        shutil.rmtree(node.run_dir, ignore_errors=True)
+        node.clear_probe_rules()
+        for directory in (node.run_dir, node.path("/var/run/ztunnel")):
+            shutil.rmtree(directory, ignore_errors=True)
         labels = {key: None for key in node.read()["metadata"]["labels"] if not key.startswith(_KEPT_LABELS)}
         node.patch({"metadata": {"labels": labels}, "spec": {"taints": None}})
         without = {"status": {"conditions": [{"type": "CNIAgentReady", "$patch": "delete"}]}}
@@ -195,6 +204,7 @@ class Cluster:
             "link set lab0 up",
         )
         with self.network.entered():
+            stack.enter_context(closing(Witness(GATEWAY)))
             self.api = ControlPlane(directory, address=GATEWAY, with_controllers=True, launcher=launcher)
         stack.enter_context(self.api)
         self.api.write_kubeconfig(self.kubeconfig)

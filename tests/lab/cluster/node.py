@@ -14,6 +14,12 @@ from tests.lab.wait import until
 GATEWAY = "10.200.0.1"  # the control plane's address, on the bridge that joins the nodes
 PRIMARY = "10-lab.conflist"
 _NAMESPACES = ["--net", "--mount", "--pid", "--uts", "--ipc", "--cgroup"]
+_PROBE_TABLE = "istio-ambient-nat"
+# Opens a shell loop. A legacy program would create the table that it is asked about, so it runs only if there is one.
+_EACH_IPTABLES = (
+    "for each in iptables-nft ip6tables-nft $(grep -qs nat /proc/net/ip_tables_names && echo iptables-legacy)"
+    " $(grep -qs nat /proc/net/ip6_tables_names && echo ip6tables-legacy); do "
+)
 
 
 class Node:
@@ -113,6 +119,23 @@ class Node:
         for name in plugins:
             if not (self.bin_dir / name).exists():
                 shutil.copy(needs.reference_plugin(name), self.bin_dir)
+
+    # Ambient mode's rules on the host
+
+    def probe_rules(self):
+        """The lines about kubelet probes in the node's tables and sets, on any back end. Empty if there are none."""
+        lines = self.run("sh", "-c", _EACH_IPTABLES + "$each-save -t nat; done; ipset save").splitlines()
+        table = self.run("nft", "list", "table", "inet", _PROBE_TABLE, check=False)
+        return "\n".join([*(line for line in lines if "istio" in line.lower()), *table.splitlines()])
+
+    def clear_probe_rules(self):
+        chain = "$each -w -t nat -D POSTROUTING -j ISTIO_POSTRT; $each -w -t nat -F ISTIO_POSTRT"
+        script = [
+            f"{_EACH_IPTABLES}{chain}; $each -w -t nat -X ISTIO_POSTRT; done",
+            "ipset destroy istio-inpod-probes-v4; ipset destroy istio-inpod-probes-v6",
+            f"nft delete table inet {_PROBE_TABLE}",
+        ]
+        self.run("sh", "-c", "; ".join(script), check=False)
 
     # The Node object
 

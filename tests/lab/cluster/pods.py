@@ -1,5 +1,8 @@
 """Pods of the local cluster, and workloads that report whether they are captured."""
 
+from contextlib import contextmanager
+
+from tests.lab.cluster import witness
 from tests.lab.cluster.node import GATEWAY
 from tests.lab.control_plane import ApiError
 from tests.lab.wait import until
@@ -7,18 +10,19 @@ from tests.lab.wait import until
 CLOSED_PORT = "9"
 
 
-def workload(image, *, sidecar, own_listener=True):
+def workload(image, *, sidecar, own_listener=True, witnessed=False):
     """A pod manifest whose container `app` runs probe.c from its first instruction.
 
     With `sidecar` it has the shape that the injector gives. `own_listener` stands in for the proxy on port
-    15001; turn it off where a real proxy or ztunnel listens there.
+    15001; turn it off where a real proxy listens there. `witnessed` is for a proxy that comes and goes.
     """
 
     def container(name, user, *args):
         common = {"image": image.name, "imagePullPolicy": "Never", "command": ["probe", *args]}
         return {"name": name, "securityContext": {"runAsUser": user, "runAsGroup": user}, **common}
 
-    containers = [container("app", 1000, GATEWAY, CLOSED_PORT, *(["proxy"] if own_listener else []))]
+    target = [str(witness.PORT), "witness"] if witnessed else [CLOSED_PORT, *(["proxy"] if own_listener else [])]
+    containers = [container("app", 1000, GATEWAY, *target)]
     annotations = {}
     if sidecar:
         containers.append(container("istio-proxy", 1337))
@@ -71,9 +75,9 @@ class Pod:
         path = f"/api/v1/namespaces/{self.namespace}/events?fieldSelector=involvedObject.uid={self.uid}"
         return [event.get("message", "") for event in self._cluster.api.request("GET", path)["items"]]
 
-    def log(self, container="*"):
-        """The output of every run that the node still holds. It needs no API."""
-        pattern = f"{self.namespace}_{self.name}_{self.uid}/{container}/*.log"
+    def log(self, container="*", run="*"):
+        """The output of every run that the node still holds, or of one by its number. It needs no API."""
+        pattern = f"{self.namespace}_{self.name}_{self.uid}/{container}/{run}.log"
         lines = []
         for node in self._cluster.nodes:
             for path in sorted(node.pod_logs.glob(pattern), key=lambda path: (path.parent, int(path.stem))):
@@ -91,7 +95,8 @@ class Pod:
     def verdicts(self):
         """A workload's verdicts so far: one as each run starts, and one more at each change.
 
-        Each is "captured", "uncaptured" or "unreachable".
+        Each is "captured", "uncaptured" or "unreachable". An ambient workload is "held" while its connections
+        are redirected and no ztunnel listens.
         """
         return self.log("app").split()
 
@@ -102,6 +107,33 @@ class Pod:
     def wait_ready(self, timeout=60):
         until(self.is_ready, lambda: f"{self} to be Ready: {self.events()}\n{self.log()}", timeout, 0.1)
         return self
+
+    def kill(self):
+        """kill -9 its first container. The kubelet starts it again."""
+        node = self.node
+
+        def killed():
+            container = self.status.get("containerStatuses", [{}])[0].get("containerID", "").partition("://")[2]
+            tasks = [line.split() for line in node.ctr("tasks", "list").splitlines()]
+            running = any(task[0] == container and task[-1] == "RUNNING" for task in tasks)
+            return running and node.ctr("tasks", "kill", "--signal=SIGKILL", container) is not None
+
+        until(killed, f"{self} to run", 60, 0.1)
+
+    @contextmanager
+    def down(self):
+        """kill -9, and hide the image meanwhile, so that the kubelet cannot start the container again."""
+        node, image = self.node, self.read()["spec"]["containers"][0]["image"]
+        hidden = f"localhost/hidden:{self.uid}"
+        node.ctr("images", "tag", "--force", image, hidden)
+        node.ctr("images", "remove", image)
+        try:
+            self.kill()
+            until(lambda: not self.is_ready(), f"the kubelet to miss {self}", 30, 0.1)
+            yield
+        finally:
+            node.ctr("images", "tag", "--force", hidden, image)
+            node.ctr("images", "remove", hidden)
 
     def delete(self, *, wait=True):
         """Delete it gracefully, so that it goes only when the runtime's DEL has succeeded."""

@@ -1,13 +1,17 @@
 /* The program in the lab's pods: it tells, by real traffic, whether its pod is captured.
  *
- *   probe                       do nothing until SIGTERM
- *   probe ADDRESS PORT [proxy]  connect there at once and five times a second; print each new verdict
+ *   probe                               do nothing until SIGTERM
+ *   probe ADDRESS PORT [proxy|witness]  connect there at once and five times a second; print each new verdict
  *
  * Nothing listens at ADDRESS:PORT, so a connection succeeds only if it was redirected to a proxy.
  * With `proxy`, this program listens on the proxy's outbound port itself.
+ *
+ * With `witness`, witness.py listens there, and its small segments show that no proxy came between.
+ * A refusal then means that the connection was redirected while no proxy listened.
  */
 #include <arpa/inet.h>
 #include <errno.h>
+#include <netinet/tcp.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,7 +20,7 @@
 #include <sys/time.h>
 #include <unistd.h>
 
-enum { OUTBOUND_PORT = 15001 };
+enum { OUTBOUND_PORT = 15001, SMALL_SEGMENT = 700 };
 
 static void leave(int signal_number) {
     (void)signal_number;
@@ -34,12 +38,17 @@ static int listen_as_proxy(void) {
     return listener;
 }
 
-static const char *verdict_on(const struct sockaddr_in *target) {
+static const char *verdict_on(const struct sockaddr_in *target, int witnessed) {
     struct timeval patience = {.tv_sec = 5};
     int client = socket(AF_INET, SOCK_STREAM, 0);
     setsockopt(client, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
     int error = connect(client, (const struct sockaddr *)target, sizeof *target) ? errno : 0;
+    int segment = 0;
+    getsockopt(client, IPPROTO_TCP, TCP_MAXSEG, &segment, &(socklen_t){sizeof segment});
     close(client);
+    if (witnessed && error == ECONNREFUSED) return "held";
+    if (witnessed && error == ECONNRESET) return "captured"; /* by a proxy that was just stopping */
+    if (witnessed && error == 0 && segment < SMALL_SEGMENT) return "uncaptured";
     return error == 0 ? "captured" : error == ECONNREFUSED ? "uncaptured" : "unreachable";
 }
 
@@ -49,9 +58,10 @@ int main(int argc, char **argv) {
 
     struct sockaddr_in target = {
         .sin_family = AF_INET, .sin_port = htons(atoi(argv[2])), .sin_addr.s_addr = inet_addr(argv[1])};
-    int listener = argc > 3 ? listen_as_proxy() : -1;
+    const char *mode = argc > 3 ? argv[3] : "";
+    int listener = !strcmp(mode, "proxy") ? listen_as_proxy() : -1;
     for (const char *last = "";; usleep(200000)) {
-        const char *verdict = verdict_on(&target);
+        const char *verdict = verdict_on(&target, !strcmp(mode, "witness"));
         if (strcmp(verdict, last)) dprintf(STDOUT_FILENO, "%s\n", last = verdict);
         for (int accepted; (accepted = accept(listener, NULL, NULL)) >= 0;) close(accepted);
     }

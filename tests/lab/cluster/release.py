@@ -1,7 +1,6 @@
 """A Helm release on the local cluster, and the agents that it runs."""
 
 import json
-from contextlib import contextmanager
 
 from tests.lab import needs
 from tests.lab.wait import until
@@ -58,11 +57,7 @@ class Release:
 
     def agent(self, node):
         """The agent's pod on a node, once there is one."""
-
-        def found():
-            return self._cluster.pods(NAMESPACE, labels="k8s-app=istio-cni-node", node=node)
-
-        return until(found, f"an agent on {node}", 60, 0.1)[0]
+        return self._cluster.pod_on(node, NAMESPACE, "k8s-app=istio-cni-node")
 
     def get(self, node, path, port="health"):
         """Ask a node's agent over HTTP, as the kubelet does. Returns the status and the text."""
@@ -73,28 +68,8 @@ class Release:
 
     def kill_agent(self, node):
         """kill -9. The kubelet starts it again."""
-        agent = self.agent(node)
+        self.agent(node).kill()
 
-        def killed():
-            container = agent.status["containerStatuses"][0].get("containerID", "").partition("://")[2]
-            tasks = [line.split() for line in node.ctr("tasks", "list").splitlines()]
-            running = any(task[0] == container and task[-1] == "RUNNING" for task in tasks)
-            return running and node.ctr("tasks", "kill", "--signal=SIGKILL", container) is not None
-
-        until(killed, f"a running agent on {node}", 60, 0.1)
-
-    @contextmanager
     def agent_down(self, node):
-        """kill -9, and hide the image meanwhile, so that the kubelet cannot start the agent again."""
-        agent = self.agent(node)
-        image = agent.read()["spec"]["containers"][0]["image"]
-        hidden = "localhost/hidden:agent"
-        node.ctr("images", "tag", "--force", image, hidden)
-        node.ctr("images", "remove", image)
-        try:
-            self.kill_agent(node)
-            until(lambda: not agent.is_ready(), f"the kubelet to miss {agent}", 30, 0.1)
-            yield
-        finally:
-            node.ctr("images", "tag", "--force", hidden, image)
-            node.ctr("images", "remove", hidden)
+        """A context in which the node's agent is dead, and the kubelet cannot start it again."""
+        return self.agent(node).down()
