@@ -1,0 +1,22 @@
+"""The benchmark still runs. Nothing here depends on how fast anything is."""
+
+import json
+import subprocess
+import sys
+
+from tests.bench.results import OURS
+from tests.lab import needs
+
+
+def test_the_smallest_run_reports_figures(tmp_path):
+    needs.reference_plugin("portmap")
+    output = tmp_path / "results.json"
+    command = [sys.executable, "-m", "tests.bench", "install", "audit", "--smoke", "--markdown", "--json", output]
+    done = subprocess.run(command, cwd=needs.REPO, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = json.loads(output.read_text())
+    for skipped in results["skipped"]:
+        needs.lacking(skipped)
+    for suite in ("install", "audit"):
+        assert any(row["values"][OURS] > 0 for row in results["suites"][suite])
+        assert all(f"| {row['name']} |" in done.stdout for row in results["suites"][suite])
