@@ -4,6 +4,11 @@ from tests.lab.agent import Agent
 from tests.lab.site import Site
 
 
+def pytest_addoption(parser):
+    parser.addoption("--faults", type=int, help="how many faults the fault run injects (default: each kind once)")
+    parser.addoption("--seed", type=int, default=1, help="the seed of the fault run")
+
+
 @pytest.fixture
 def agent(tmp_path):
     """An agent that is not yet started, with an empty config directory."""

@@ -1,0 +1,83 @@
+"""The primary CNI as a writer of its config, and the first promise: that config survives."""
+
+import errno
+import json
+import threading
+import time
+
+from tests.lab.cluster.node import PRIMARY
+from tests.lab.wait import until
+
+PLUGIN = "istio-cni"
+
+
+class Primary:
+    """Each version that it writes has a new serial, and lacks our entry."""
+
+    def __init__(self, node):
+        self._node = node
+        self._writing = threading.Lock()
+        self._begun = self._finished = 0  # serials
+        self._torn = 0  # the last serial that was written in place
+        self._chained = None  # the last serial that was seen with our entry
+        self.checks = 0
+        node.write_config(PRIMARY, node.primary(serial=0))
+
+    def rewrite_by_rename(self):
+        with self._writing:
+            self._begun += 1
+            _when_there_is_room(lambda: self._node.write_config(PRIMARY, self._node.primary(serial=self._begun)))
+            self._finished = self._begun
+
+    def rewrite_in_place(self, pause):
+        with self._writing:
+            self._torn = self._begun = self._begun + 1
+            text = json.dumps(self._node.primary(serial=self._begun)).encode()
+            with (self._node.config_dir / PRIMARY).open("wb", buffering=0) as file:
+                _when_there_is_room(lambda: file.write(text[: len(text) // 2]))
+                time.sleep(pause)
+                file.write(text[len(text) // 2 :])
+            self._finished = self._begun
+
+    def is_chained(self):
+        """Whether `check` has seen our entry in the latest version."""
+        return self._chained == self._begun
+
+    def check(self):
+        """Look once at what the runtime would load. Returns what is wrong with it, if anything."""
+        oldest = self._finished
+        try:
+            configs = self._node.configs()
+        except ValueError as error:
+            configs = {PRIMARY: error}
+        if self._torn > oldest:  # the primary itself had it half written
+            return None
+        self.checks += 1
+        if list(configs) != [PRIMARY]:
+            return f"the config directory holds {list(configs)}"
+        if not isinstance(config := configs[PRIMARY], dict):
+            return f"the config is invalid: {config}"
+        plugins = config.get("plugins", [])
+        has_entry = bool(plugins) and plugins[-1].get("type") == PLUGIN
+        theirs = {**config, "plugins": plugins[:-1] if has_entry else plugins}
+        serial = next((n for n in range(oldest, self._begun + 1) if theirs == self._node.primary(serial=n)), None)
+        if serial is None:
+            return f"the config is not the primary's version {oldest} and our entry at most once: {config}"
+        if has_entry:
+            self._chained = serial
+        elif self._chained == serial:
+            return f"our entry left version {serial}, and the primary did not remove it"
+        return None
+
+
+def _when_there_is_room(write):
+    def written():
+        try:
+            write()
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            return False
+        return True
+
+    until(written, "room on the config disk", 30, 0.05)
