@@ -23,6 +23,8 @@ class Problem:
     """Whether it takes readiness away; otherwise it is a warning."""
     expected: bool = False
     """Whether it is part of an ordinary start or stop, and so not worth a warning or an Event."""
+    fatal: bool = False
+    """Whether only a restart can help. It then fails /healthz too."""
 
     def __str__(self) -> str:
         return f"{self.message}. {self.fix}"

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import resource
 import signal
 import socket
@@ -20,7 +21,7 @@ from cni_agent._cli.install_setup import build_installer
 from cni_agent._cli.roles import choose_role
 from cni_agent._cli.settings import Settings
 from cni_agent._health import http, metrics
-from cni_agent._health.state import Health
+from cni_agent._health.state import Beat, Health
 from cni_agent._install.loop import InstallLoop
 from cni_agent._plugin.server import PluginServer
 
@@ -90,7 +91,7 @@ class _Daemon:
             observe=metrics.observe_plugin_call,
         )
         with contextlib.closing(plugin_server):
-            self._health.spawn("plugin", plugin_server.serve)
+            self._health.spawn("plugin", functools.partial(self._answer_plugin, plugin_server))
             self._health.spawn("install", self._install.run)
             self._role.start(self._install)
             health_server = http.HealthServer(self._health, self._report)
@@ -103,9 +104,17 @@ class _Daemon:
                 server.close()
         return is_clean
 
+    def _answer_plugin(self, server: PluginServer, beat: Beat) -> None:
+        def report() -> None:
+            beat()
+            message, fix = f"The plugin cannot reach the agent: {server.trouble}", "The agent restarts if this lasts."
+            self._health.report("plugin", [Problem("SocketLost", message, fix, fatal=True)] if server.trouble else [])
+
+        server.serve(report)
+
     async def _wait(self, stop: asyncio.Event) -> bool:
-        """Returns True for a signal, and False for a loop that stayed dead or stuck."""
-        while not (faults := self._health.loop_faults(older_than=_GIVE_UP_SECONDS)):
+        """Returns True for a signal, and False for a fault that lasted."""
+        while not (faults := self._health.faults(older_than=_GIVE_UP_SECONDS)):
             with contextlib.suppress(TimeoutError):
                 return await asyncio.wait_for(stop.wait(), _GIVE_UP_SECONDS / 4)
         log.error("agent.giving_up", problem=faults[0].message)

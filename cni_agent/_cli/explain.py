@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
+import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +33,7 @@ def explain(target: str, settings: Settings) -> bool:
     if "ambient_enablement_selector" not in settings.given:
         settings = dataclasses.replace(settings, ambient_enablement_selector=DEFAULT_SELECTOR)
     judge = build_judge(settings)
-    is_file = target == "-" or Path(target).exists() or target.endswith((".yaml", ".yml", ".json"))
+    is_file = target == "-" or os.path.lexists(target) or target.endswith((".yaml", ".yml", ".json"))
     if not is_file and (name := _POD_NAME.fullmatch(target)):
         pods, labels = _from_cluster(name[1], name[2], settings)
     else:
@@ -89,14 +91,12 @@ def _from_manifest(target: str) -> tuple[list[Pod], NamespaceLabels]:
         if len(data) > _MAX_BYTES:
             raise AgentError(f"{target}: larger than the limit of {_MAX_BYTES >> 20} MiB")
         objects = [each for document in _documents(data) for each in document.get("items", [document])]
-        pods = [read_pod(raw) for each in objects if (raw := _pod_in(each))]
+        pods = [_read_checked(target, raw) for each in objects if (raw := _pod_in(each))]
         namespaces = {
             each["metadata"]["name"]: each["metadata"].get("labels") or {}
             for each in objects
             if each.get("kind") == "Namespace"
         }
-        for pod in pods:
-            _require_texts(target, pod)
     except OSError as error:
         raise AgentError(f"{target}: {describe(error)}; expected a manifest file or NAMESPACE/NAME") from None
     except yaml.MarkedYAMLError as error:
@@ -129,9 +129,15 @@ def _pod_in(raw: Mapping[str, Any]) -> Mapping[str, Any] | None:
     return {**template, "metadata": {**(template.get("metadata") or {}), **identity}}
 
 
-def _require_texts(target: str, pod: Pod) -> None:
-    """The API server would refuse such a manifest too."""
+def _read_checked(target: str, raw: Mapping[str, Any]) -> Pod:
+    """Refuses what the API server would, where it bears on the verdict."""
+    if not isinstance((raw.get("spec") or {}).get("hostNetwork"), bool | None):
+        raise AgentError(f"{target}: hostNetwork must be true or false, without quotes")
+    pod = read_pod(raw)
+    for ip in pod.ips:
+        ip_address(ip)
     variables = pod.proxy.env if pod.proxy else {}
     for key, value in (*pod.labels.items(), *pod.annotations.items(), *variables.items()):
         if not isinstance(value, str):
             raise AgentError(f"{target}: the value of {key} must be a string; put it in quotes")
+    return pod

@@ -13,7 +13,7 @@ from cni_agent._cli.install_setup import build_installer
 from cni_agent._cli.output import echo
 from cni_agent._cli.settings import Settings
 from cni_agent._install import jsontext, netconf
-from cni_agent._install.plan import Change
+from cni_agent._install.model import Change
 from cni_agent._install.scan import read_regular
 
 

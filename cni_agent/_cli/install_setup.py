@@ -7,7 +7,7 @@ from cni_agent._cli.settings import Settings
 from cni_agent._install import entry
 from cni_agent._install.host_files import Binaries, Kubeconfig
 from cni_agent._install.installer import Installer
-from cni_agent._install.plan import DEFAULT_OWNED_NAME, Goal, Mode
+from cni_agent._install.model import DEFAULT_OWNED_NAME, Goal, Mode
 from cni_agent._plugin import PLUGIN_PATH
 
 

@@ -50,7 +50,7 @@ def resolve(flags: Mapping[str, Any], local_dir: Path | None = None) -> Settings
         reads_env = Via.ENV in spec.via and not (local_dir and spec.name == "kubeconfig")
         if (texts := flags.get(spec.name)) not in (None, ()):
             values[spec.name] = _parse(spec, spec.flag, texts)
-        elif reads_env and (text := os.environ.get(spec.variable)) is not None:
+        elif reads_env and (text := _variable(spec)) is not None:
             values[spec.name] = _parse(spec, spec.variable, split_list(text) or ("",) if spec.repeatable else text)
         else:
             default = defaults.get(spec.name, spec.default)
@@ -59,6 +59,13 @@ def resolve(flags: Mapping[str, Any], local_dir: Path | None = None) -> Settings
             continue
         given.add(spec.name)
     return Settings(local=local_dir is not None, given=frozenset(given), **values)
+
+
+def _variable(spec: Spec) -> str | None:
+    """Kubernetes sets MONITORING_PORT to a URL if the namespace has a Service named `monitoring`; that is not ours."""
+    text = os.environ.get(spec.variable)
+    is_service_link = spec.name.endswith("_port") and (text or "").startswith(("tcp://", "udp://", "sctp://"))
+    return None if is_service_link else text
 
 
 def _local_defaults(directory: Path) -> dict[str, str]:

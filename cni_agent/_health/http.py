@@ -81,7 +81,7 @@ class HealthServer:
 
     def _route(self, path: str, peer: tuple[str, ...] | None) -> _Answer:
         if path == "/healthz":
-            return _verdict(self._health.loop_faults())
+            return _verdict(self._health.faults())
         if path == "/readyz":
             return _verdict(self._health.blockers())
         if path == "/metrics":

@@ -29,6 +29,7 @@ class Health:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._problems: dict[str, Sequence[Problem]] = {}
+        self._fatal_since: dict[Problem, float] = {}
         self._loops: dict[str, _Loop] = {}
         self._listeners: list[Callable[[], None]] = []
         self.is_stopping = False
@@ -40,6 +41,8 @@ class Health:
             if known == tuple(problems):
                 return
             self._problems = {**self._problems, source: tuple(problems)}
+            fatal = (problem for each in self._problems.values() for problem in each if problem.fatal)
+            self._fatal_since = {problem: self._fatal_since.get(problem, time.monotonic()) for problem in fatal}
         old = set(known or ())
         for problem in problems:
             if problem not in old and not problem.expected:
@@ -55,17 +58,19 @@ class Health:
         """Those of one part; or all, with the ones that block readiness first."""
         if source is not None:
             return list(self._problems.get(source, ()))
-        reported = dict.fromkeys(problem for problems in self._problems.values() for problem in problems)
-        return sorted([*self.loop_faults(), *reported], key=lambda problem: (not problem.blocking, problem.expected))
+        reported = (problem for problems in self._problems.values() for problem in problems)
+        return sorted(
+            dict.fromkeys([*self.faults(), *reported]), key=lambda problem: (not problem.blocking, problem.expected)
+        )
 
     def blockers(self) -> list[Problem]:
         return [problem for problem in self.problems() if problem.blocking]
 
-    def loop_faults(self, *, older_than: float = 0.0) -> list[Problem]:
-        """The loops that are dead or stuck, and have been so for at least `older_than` seconds."""
+    def faults(self, *, older_than: float = 0.0) -> list[Problem]:
+        """What calls for a restart, such as a dead or stuck loop, and has done so for at least `older_than` seconds."""
         now = time.monotonic()
         fix = "Restart the agent, and report this with its log."
-        faults = []
+        faults = [problem for problem, since in self._fatal_since.items() if now - since >= older_than]
         for name, loop in self._loops.items():
             silence = now - loop.beaten_at - older_than
             if loop.death and silence >= 0:

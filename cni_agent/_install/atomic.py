@@ -18,8 +18,10 @@ from cni_agent._install.scan import read_regular
 SCRATCH_PREFIX = ".cni-agent-"
 """Begins each of our temporary names. None of them ends in an extension that a runtime loads."""
 _NO_RENAME_FLAGS = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
-_OPEN_WRITER_PATIENCE = 5.0
+OPEN_WRITER_PATIENCE = 5.0
 _MAX_PUT_BACKS = 100
+_open_since: dict[int, float] = {}
+"""By inode: when we first found the file open for writing."""
 
 
 class Overtaken(Exception):
@@ -142,20 +144,23 @@ def _is_settled(path: Path, expected: bytes | None) -> bool:
 
 
 def _has_active_writer(path: Path) -> bool:
-    """Whether a process has the file open for writing and used it lately. The kernel then refuses a read lease."""
+    """Whether a process has the file open for writing, and may yet write. The kernel then refuses a read lease."""
     try:
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except OSError:
         return False
     try:
+        status = os.fstat(fd)
         fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # A broken lease sends SIGIO otherwise, which kills.
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
     except BlockingIOError:
-        return abs(time.time() - os.fstat(fd).st_mtime) < _OPEN_WRITER_PATIENCE
+        waited = time.monotonic() - _open_since.setdefault(status.st_ino, time.monotonic())
+        return min(waited, abs(time.time() - status.st_mtime)) < OPEN_WRITER_PATIENCE
     except OSError:
         pass  # Leases need ownership and a file system that has them.
     finally:
         os.close(fd)
+    _open_since.clear()
     return False
 
 

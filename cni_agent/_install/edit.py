@@ -27,15 +27,15 @@ def source_of(name: str, config: Config) -> str | None:
     return str(mark.get("source")) if isinstance(mark, dict) and mark.get("file") == name else None
 
 
-def chained_copy(name: str, source_name: str, source: Config, entry: Json) -> bytes:
-    """Our own list, holding the source's plugins and then the entry."""
+def chained_copy(name: str, source_name: str, source: Config, plugin_type: str, *entry: Json) -> bytes:
+    """Our own list, holding the source's plugins and then the entry, if one is given."""
     if source.is_list:
         root = dict(source.root)
     else:
         version = plugin_field(source.root, "cniVersion")
         root = {**({"cniVersion": version} if version else {}), "name": source.network or source_name}
-    plugins = [p for p, kind in zip(source.plugins, source.chain, strict=True) if kind != entry["type"]]
-    return _render({**root, MARK_KEY: {"file": name, "source": source_name}, "plugins": [*plugins, entry]})
+    plugins = [p for p, kind in zip(source.plugins, source.chain, strict=True) if kind != plugin_type]
+    return _render({**root, MARK_KEY: {"file": name, "source": source_name}, "plugins": [*plugins, *entry]})
 
 
 def standalone(entry: Json, *, as_list: bool) -> bytes:

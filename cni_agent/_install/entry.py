@@ -6,10 +6,10 @@ from pathlib import Path
 
 from cni_agent._base.errors import UsageError, describe
 from cni_agent._install import jsontext, netconf
+from cni_agent._install.model import PLUGIN_TYPE
 from cni_agent._install.netconf import Json
 from cni_agent._install.scan import read_regular
 
-PLUGIN_TYPE = "istio-cni"
 KUBECONFIG_NAME = "istio-cni-kubeconfig"
 _KUBECONFIG_PLACEHOLDER = b"__KUBECONFIG_FILEPATH__"
 

@@ -2,6 +2,9 @@
 
 import contextlib
 import errno
+import itertools
+import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,16 +13,17 @@ from typing import Any
 from cni_agent._base.errors import Problem, describe
 from cni_agent._install import atomic
 from cni_agent._install.host_files import Binaries, Blocked, HostFile, Kubeconfig, bin_dir_problem
-from cni_agent._install.plan import Change, ConfigFile, Goal, Plan, holds_entry, plan_install, plan_uninstall
+from cni_agent._install.model import PLUGIN_TYPE, Change, ConfigFile, Goal, Plan
+from cni_agent._install.plan import entries_in, plan_install, plan_uninstall
 from cni_agent._install.scan import scan
 
 SAMPLE_NETWORK = "cni-agent-sample"
-_CHAINED_MARKER = ".istio-cni.chained"
 _ATTEMPTS = 3
+_UNINSTALL_PATIENCE = atomic.OPEN_WRITER_PATIENCE + 2
 _BUSY = Problem(
     "ConfigBusy",
     "Another program is writing the config file",
-    "The agent tries again when it is done. If this lasts, find which program keeps the file open.",
+    "If this lasts, find which program keeps writing it.",
 )
 _FAILED_STEPS = {"plugin": "COPY_BINARIES_FAILURE", "kubeconfig": "CREATE_KUBECONFIG_FAILURE"}
 
@@ -63,16 +67,14 @@ class Installer:
         self._require_primary_plugins = require_primary_plugins
         self._files: list[ConfigFile] = []
         # Beside the plugin, because a reboot empties the run directory and may reset the config.
-        self._marker = binaries.directories[0] / _CHAINED_MARKER
-
-    @property
-    def plugin_type(self) -> str:
-        return self._goal.plugin_type
+        self._marker = binaries.directories[0] / f".{goal.plugin_type}.chained"
 
     def watched(self) -> set[Path]:
         linked = {Path(path).parent for path in {file.real_path for file in self._files}}
         credentials = self._kubeconfig.watched() if self._kubeconfig else []
-        return {path.resolve() for path in {self.config_dir, *linked, *self._binaries.watched(), *credentials}}
+        return {
+            Path(os.path.realpath(path)) for path in {self.config_dir, *linked, *self._binaries.watched(), *credentials}
+        }
 
     def preview(self) -> tuple[list[HostFile], Plan]:
         """What a pass would write, without writing."""
@@ -106,6 +108,13 @@ class Installer:
             outcome.problems += plan.problems
         except Blocked as blocked:
             outcome.problems.append(blocked.problem)
+            with contextlib.suppress(Blocked):
+                self._scan()
+                if may_write and not self._binaries.is_on_node(self._goal.plugin_type):
+                    # An entry without its plugin would keep every pod from starting, and from stopping.
+                    self._carry_out(lambda: self._plan_removal("plugin_unavailable"), outcome)
+        if any(problem.blocking for problem in outcome.problems):
+            outcome.problems[:0] = filter(None, map(_deleted_mount, [self.config_dir, *self._binaries.directories]))
         outcome.view = self._view(plan)
         return outcome
 
@@ -114,13 +123,13 @@ class Installer:
         self.recover()
         outcome = Outcome()
         try:
-            plan = self._carry_out(lambda: plan_uninstall(self._scan(), self._goal), outcome)
+            plan = self._carry_out(lambda: self._plan_removal("uninstall"), outcome, patience=_UNINSTALL_PATIENCE)
             outcome.problems += plan.problems
             leftovers = [self._marker, *([self._kubeconfig.path] if self._kubeconfig else [])]
             if purge and not any(problem.blocking for problem in plan.problems):
                 leftovers += [d / s.name for d in self._binaries.directories for s in self._binaries.sources()]
             for path in leftovers:
-                if path.exists():
+                if os.path.lexists(path):
                     atomic.remove(path)
                     outcome.repairs.append(Repair(path, "uninstall"))
         except Blocked as blocked:
@@ -160,13 +169,15 @@ class Installer:
             outcome.is_deferred |= bool(plan.changes)
             return plan
         plan = self._carry_out(self._plan, outcome)
-        if self._barrier is not None and plan.target is not None and not self._marker.exists():
+        needs_marker = self._barrier is not None or self._goal.plugin_type != PLUGIN_TYPE
+        if needs_marker and plan.target is not None and not os.path.lexists(self._marker):
             with contextlib.suppress(OSError):  # Without it, the next start only waits for the pod list.
                 atomic.publish(self._marker, b"", 0o600)
         return plan
 
-    def _carry_out(self, make_plan: Callable[[], Plan], outcome: Outcome) -> Plan:
-        for _ in range(_ATTEMPTS):
+    def _carry_out(self, make_plan: Callable[[], Plan], outcome: Outcome, *, patience: float = 0.0) -> Plan:
+        deadline = time.monotonic() + patience
+        for attempt in itertools.count(1):
             plan = make_plan()
             with contextlib.suppress(atomic.Overtaken):
                 for change in plan.changes:
@@ -174,6 +185,10 @@ class Installer:
                 if plan.changes:
                     self._scan()
                 return plan
+            if attempt >= _ATTEMPTS:
+                if time.monotonic() >= deadline:
+                    break
+                time.sleep(0.05)
         raise Blocked(_BUSY)
 
     def _scan(self) -> list[ConfigFile]:
@@ -188,13 +203,30 @@ class Installer:
 
     def _plan(self) -> Plan:
         plan = plan_install(self._scan(), self._goal)
-        is_first = plan.target is not None and not (self._marker.exists() or holds_entry(self._files, self._goal))
+        if user := self._other_user_of_type():
+            message = (
+                f"{user} has a plugin of the template's type, {self._goal.plugin_type}, that the agent did not add"
+            )
+            raise Blocked(Problem("TypeTaken", message, "Take it out of that file if the template is to replace it."))
+        is_first = plan.target is not None and not (
+            os.path.lexists(self._marker) or entries_in(self._files, self._goal)
+        )
         barriers = [self._barrier() if self._barrier and is_first else None]
         barriers.append(self._missing_plugins(plan, blocking=is_first and self._require_primary_plugins))
         plan.problems += filter(None, barriers)
         if any(problem and problem.blocking for problem in barriers):
             plan.changes, plan.target = [], None
         return plan
+
+    def _plan_removal(self, cause: str) -> Plan:
+        self._scan()
+        return Plan() if self._other_user_of_type() else plan_uninstall(self._files, self._goal, cause)
+
+    def _other_user_of_type(self) -> str | None:
+        """A file in which a template's type is someone else's: it differs from ours, and we never chained the node."""
+        if self._goal.plugin_type == PLUGIN_TYPE or os.path.lexists(self._marker):
+            return None
+        return next((name for name, is_current in entries_in(self._files, self._goal) if not is_current), None)
 
     def _missing_plugins(self, plan: Plan, *, blocking: bool) -> Problem | None:
         config = plan.primary.config if plan.primary else None
@@ -221,7 +253,7 @@ class Installer:
             else:
                 real_path = Path(next(file.real_path for file in self._files if file.name == change.name))
                 atomic.replace(real_path, change.before, change.after, change.mode)
-                if real_path.parent != self.config_dir.resolve():
+                if real_path.parent != Path(os.path.realpath(self.config_dir)):
                     atomic.nudge(self.config_dir)
         except OSError as error:
             outcome.failure = "CREATE_CNI_CONFIG_FAILURE"
@@ -243,6 +275,15 @@ class Installer:
                 for directory in self._binaries.directories
             ],
         }
+
+
+def _deleted_mount(directory: Path) -> Problem | None:
+    """A mount keeps showing a directory that the host has deleted, and never shows its replacement."""
+    with contextlib.suppress(OSError):
+        if directory.stat().st_nlink == 0:
+            fix = "The agent restarts to mount it again."
+            return Problem("DirectoryDeleted", f"The host's directory behind {directory} was deleted", fix, fatal=True)
+    return None
 
 
 def _write_problem(path: Path, error: OSError) -> Problem:

@@ -22,6 +22,7 @@ _FAST_POLL_SECONDS = 0.5
 _WATCH_RETRY_SECONDS = 60.0
 # A primary that rewrites its file in place leaves it invalid for a moment; that alone does not cost readiness.
 _GRACE_SECONDS = 0.3
+_RAISE_LIMITS = "Raise fs.inotify.max_user_instances and fs.inotify.max_user_watches on the node."
 _CONTESTED = Problem(
     "ConfigContested",
     "Another program keeps undoing our changes to the CNI config or plugin, so repairs are slowed down",
@@ -108,10 +109,13 @@ class InstallLoop:
 
     def _follow(self) -> None:
         if self._watcher.failure and self._watch_failure is None:
+            is_limit = any(word in self._watcher.failure.lower() for word in ("limit", "too many", "no space"))
             self._watch_failure = Problem(
                 "WatchUnavailable",
                 f"Cannot watch for changes ({self._watcher.failure}), so the agent polls",
-                "Raise fs.inotify.max_user_instances and fs.inotify.max_user_watches on the node.",
+                _RAISE_LIMITS
+                if is_limit
+                else "Repairs take up to half a second longer. The watch is retried each minute.",
                 blocking=False,
             )
         elif self._watcher.is_armed:

@@ -1,5 +1,6 @@
 """Whether a runtime would load a CNI config file, and what it would find there."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,8 +22,21 @@ def _is_texts(value: Any) -> bool:
     return isinstance(value, list) and all(map(_is_text, value))
 
 
+def _is_versions(value: Any) -> bool:
+    return _is_texts(value) and all(re.fullmatch(r"v?\d+(\.\d+){0,2}", item) for item in value)
+
+
 def _is_object(value: Any) -> bool:
     return isinstance(value, dict)
+
+
+def _is_dns(value: Any) -> bool:
+    lists = ("nameservers", "search", "options")
+    return (
+        isinstance(value, dict)
+        and isinstance(value.get("domain"), str | None)
+        and all(value.get(key) is None or _is_texts(value[key]) for key in lists)
+    )
 
 
 def _is_switch(value: Any) -> bool:
@@ -41,7 +55,7 @@ _Shapes = Mapping[str, tuple[Callable[[Any], bool], str]]
 _LIST_SHAPES: _Shapes = {
     "name": (_is_text, "a string"),
     "cniVersion": (_is_text, "a string"),
-    "cniVersions": (_is_texts, "a list of strings"),
+    "cniVersions": (_is_versions, "a list of versions such as 1.0.0"),
     "disableCheck": (_is_switch, "true or false"),
     "disableGC": (_is_switch, "true or false"),
     "loadOnlyInlinedPlugins": (_is_switch, "true or false"),
@@ -54,8 +68,17 @@ _PLUGIN_SHAPES: _Shapes = {
     "cniversion": (_is_text, "a string"),
     "capabilities": (_is_switches, "an object whose values are true or false"),
     "ipam": (_is_ipam, 'an object whose "type" is a string'),
-    "dns": (_is_object, "an object"),
+    "dns": (_is_dns, 'an object whose "nameservers", "search" and "options" are lists of strings'),
+    "prevresult": (_is_object, "an object"),
 }
+
+
+class NoPlugins(InvalidConfig):
+    """A list without plugins of its own. libcni 1.3 loads it if a directory named after the network supplies some."""
+
+    def __init__(self, text: str, network: str) -> None:
+        super().__init__('the list has no "plugins"', text, jsontext.member_start(text, "plugins"))
+        self.network = network
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +142,8 @@ def plugin_spans(text: str) -> list[jsontext.Span]:
 
 
 def _check_list(text: str, root: Json) -> None:
+    if "plugins" not in root and "type" not in root and _is_text(root.get("name")):
+        raise NoPlugins(text, root["name"])
     for key in ("plugins", "name"):
         if key not in root:
             hint = "; a single plugin belongs in a *.conf file" if key == "plugins" and "type" in root else ""

@@ -8,7 +8,7 @@ from pathlib import Path
 from cni_agent._base.errors import describe
 from cni_agent._install import netconf
 from cni_agent._install.jsontext import MAX_BYTES, InvalidConfig, OpaqueConfig
-from cni_agent._install.plan import ConfigFile
+from cni_agent._install.model import ConfigFile
 
 _KINDS = {
     stat.S_IFIFO: "a FIFO",
@@ -39,11 +39,18 @@ def _require_regular(status: os.stat_result) -> None:
 def scan(directory: Path, earlier: Sequence[ConfigFile] = ()) -> list[ConfigFile]:
     """The candidates, in bytewise order. A file that is as in `earlier` is not parsed again."""
     known = {file.name: file for file in earlier}
-    real_directory = directory.resolve()
+    real_directory = Path(os.path.realpath(directory))
     with os.scandir(directory) as entries:
         names = [e.name for e in entries if netconf.is_candidate(e.name) and not e.is_dir(follow_symlinks=False)]
     files = (_read(real_directory / name, known.get(name)) for name in sorted(names, key=os.fsencode))
     return [file for file in files if file is not None]
+
+
+def _drop_ins(directory: Path) -> list[Path]:
+    try:
+        return list(directory.glob("*.conf"))
+    except (OSError, ValueError):
+        return []
 
 
 def _read(path: Path, known: ConfigFile | None) -> ConfigFile | None:
@@ -63,6 +70,8 @@ def _read(path: Path, known: ConfigFile | None) -> ConfigFile | None:
             return None
         what = f"is a link to {real_path}, which cannot be followed here" if is_link else "cannot be read"
         content = OpaqueConfig(f"{what}: {describe(error)}")
+    if isinstance(content, netconf.NoPlugins) and any(_drop_ins(path.parent / content.network)):
+        content = OpaqueConfig(f"takes its plugins from the directory {content.network}, which the agent cannot chain")
     if data is not None and len(data) > MAX_BYTES:
         data = None
     return ConfigFile(path.name, real_path, data, mode, content)

@@ -49,7 +49,7 @@ class _Session:
                 self._wake()
         except FileNotFoundError:
             pass  # A directory went away just now; the loop starts another session.
-        except (OSError, RuntimeError) as error:
+        except Exception as error:  # noqa: BLE001 (whatever the cause, polling takes over)
             self.failure = describe(error)
         finally:
             self.is_over = True

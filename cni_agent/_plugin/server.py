@@ -47,13 +47,15 @@ class PluginServer:
         self._close_once = threading.Lock()
         self._serving = threading.Lock()
         self._last_trouble = ""
+        self.trouble = ""
+        """Why the plugin cannot reach us, as of the last beat."""
 
     def serve(self, beat: Callable[[], None]) -> None:
         """Accept connections until `close`. `beat` is called every few seconds, busy or idle."""
         with self._serving:
             while not self._closing.is_set():
-                beat()
                 self._stay_reachable()
+                beat()
                 self._accept_until(time.monotonic() + BEAT_SECONDS)
 
     def close(self) -> None:
@@ -70,12 +72,17 @@ class PluginServer:
 
     def _stay_reachable(self) -> None:
         if self._listener.is_reachable():
+            self.trouble = ""
             return
         try:
+            if not self._listener.is_lost():
+                raise AgentError(f"another process listens on {self._listener.path}")
             self._listener.renew()
         except AgentError as error:
-            self._log_once("plugin.socket_lost", str(error))
+            self.trouble = str(error)
+            self._log_once("plugin.socket_lost", self.trouble)
             return
+        self.trouble = ""
         log.warning("plugin.socket_restored", path=str(self._listener.path))
 
     def _accept_until(self, deadline: float) -> None:

@@ -47,6 +47,8 @@ def test_a_captured_pod_shows_its_rules(tmp_path, data):
         (POD.replace("6379", "redis"), {}, 1, "would fail to start: annotation traffic.sidecar.istio.io/exclude"),
         (POD.replace("|\n      5432,", ""), {}, 1, "excludeOutboundPorts must be a string; put it in quotes"),
         (POD.replace("  name: web", "\tname: web"), {}, 1, "-:4:1: not valid YAML"),
+        (POD + '  hostNetwork: "false"', {}, 1, "hostNetwork must be true or false"),
+        (POD + "status: {podIP: nope}", {}, 1, "'nope' does not appear to be"),
         ("kind: Service", {}, 1, "holds no Pod"),
         ("[1]", {}, 1, "not shaped like a Kubernetes manifest"),
     ],

@@ -33,7 +33,7 @@ INSTALL_CNI = str(Path(COMMAND[0]).with_name("install-cni"))
         (["--log_target=/nowhere/log"], {}, "--log_target"),
         (["--plugin-template=/nowhere"], {}, "--plugin-template: /nowhere"),
         (["--cni-bin-source-dir=/nowhere"], {}, "--cni-bin-source-dir"),
-        ([], {"MONITORING_PORT": "tcp://10.0.0.1:80"}, "MONITORING_PORT"),
+        ([], {"MONITORING_PORT": "15014/tcp"}, "MONITORING_PORT"),
         ([], {"AMBIENT_ENABLED": "yes\nplease"}, "AMBIENT_ENABLED"),
         ([], {"EXCLUDE_NAMESPACES": "kube-system istio-system"}, "EXCLUDE_NAMESPACES"),
         ([], {"HOST_PROBE_SNAT_IP": "::1"}, "HOST_PROBE_SNAT_IP"),
@@ -54,6 +54,11 @@ def test_a_flag_beats_a_variable_and_an_empty_variable_counts_as_set(monkeypatch
     assert (settings.health_port, settings.monitoring_port, settings.chained_cni_plugin) == (2, 0, False)
     assert (settings.exclude_namespaces, settings.cni_bin_dir) == (("a", "b"), (Path("/a"), Path("/b")))
     assert (settings.kubeconfig_mode, settings.log_as_json, settings.native_nftables) == (0o600, False, None)
+
+
+def test_the_variable_of_a_service_with_an_unlucky_name_is_ignored(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"MONITORING_PORT": "tcp://10.0.0.1:80"})
+    assert resolve({}).monitoring_port == 15014
 
 
 def test_a_local_run_takes_no_cluster_from_the_environment(monkeypatch, tmp_path):

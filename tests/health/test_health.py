@@ -40,9 +40,9 @@ def test_a_stuck_loop_is_a_fault_until_it_moves_again():
             beat()
 
     health.spawn("slow", loop, stuck_after=0.2)
-    assert [fault.reason for fault in until(health.loop_faults, "a fault")] == ["LoopStuck"]
+    assert [fault.reason for fault in until(health.faults, "a fault")] == ["LoopStuck"]
     release.set()
-    until(lambda: not health.loop_faults(), "recovery")
+    until(lambda: not health.faults(), "recovery")
     health.is_stopping = True
     end.set()
 

@@ -7,6 +7,7 @@ import shutil
 import stat
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -15,7 +16,7 @@ from cni_agent._base.errors import Problem
 from cni_agent._install import atomic
 from cni_agent._install.host_files import Binaries
 from cni_agent._install.installer import Installer
-from cni_agent._install.plan import Goal, Mode
+from cni_agent._install.model import Goal, Mode
 from cni_agent._plugin import PLUGIN_PATH
 from tests.lab import needs
 from tests.lab.agent import PRIMARIES, chain, replace_file
@@ -179,7 +180,7 @@ def test_another_programs_copy_of_our_copy_is_a_primary(node):
 
 
 def test_upstreams_owned_file_under_a_chosen_name_is_taken_over(node):
-    node.put({"01-x.conflist": conflist("a", "istio-cni"), "10-a.conflist": conflist("a")})
+    node.put({"01-x.conflist": conflist("a", "istio-cni"), "10-a.conflist": conflist("a", "b")})
     assert causes(node.install(mode=Mode.OWNED, owned_name="01-x.conflist")) == ["own_file_outdated"]
 
 
@@ -199,6 +200,65 @@ def test_upstreams_unmarked_owned_file_is_never_taken_for_the_primary(node):
 
 def test_an_owned_file_that_the_runtime_would_not_pick_is_not_ready(node):
     assert blockers(node.put({"00-multus.conf": conf("a")}).install(mode=Mode.OWNED)) == ["OwnedConfigNotFirst"]
+    assert list(node.snapshot()) == ["00-multus.conf"]
+
+
+def test_an_owned_copy_is_never_made_of_a_loopback_fallback(node):
+    assert blockers(node.put({"99-lo.conf": conf("loopback")}).install(mode=Mode.OWNED)) == ["NoPrimaryConfig"]
+
+
+def test_a_copy_that_multus_has_adopted_stays_and_follows_its_source(node):
+    copy = "10-a.chained.conflist"
+    node.put({"10-a.conf": conf("a")}).install()
+    node.put({"00-multus.conf": conf("multus", clusterNetwork=f"/etc/cni/net.d/{copy}"), "10-a.conf": conf("b")})
+    assert "CopyAdopted" in [problem.reason for problem in node.install().problems]
+    assert node.chains() == {"00-multus.chained.conflist": ["multus", "istio-cni"], copy: ["b"]}
+    assert (blockers(node.installer().uninstall()), node.chains()) == ([], {copy: ["b"]})
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda path: path.write_text(conf("multus", delegates=[{"plugins": [ENTRY]}])), "EntryEmbedded"),
+        (lambda path: path.symlink_to("/nowhere"), "InvalidConfig"),
+    ],
+)
+def test_uninstall_fails_and_purges_nothing_while_an_entry_may_be_out_of_its_reach(node, make, reason):
+    make(node.put({"10-a.conflist": conflist("a")}).net / "20-b.conf")
+    node.install()
+    assert blockers(node.installer().uninstall(purge=True)) == [reason]
+    assert ((node.bin / "istio-cni").exists(), node.chains()) == (True, {"10-a.conflist": ["a"]})
+
+
+def test_uninstall_waits_for_a_primary_that_is_writing(node):
+    path = node.put({"10-a.conflist": conflist("a", "istio-cni")}).net / "10-a.conflist"
+    threading.Timer(0.2, path.open("r+").close).start()
+    assert (node.installer().uninstall().problems, chain(path)) == ([], ["a"])
+
+
+def test_a_version_that_the_plugin_lacks_is_unchained_and_not_ready(node):
+    node.put({"10-a.conflist": conflist("a", "istio-cni", cniVersion="1.2.0")})
+    assert (blockers(node.install()), node.chains()) == (["CannotChain"], {"10-a.conflist": ["a"]})
+
+
+def test_a_list_whose_plugins_are_drop_ins_costs_readiness(node):
+    (node.net / "net").mkdir()
+    node.put({"05-x.conflist": '{"name": "net"}', "net/a.conf": conf("a"), "10-a.conflist": conflist("a")})
+    assert blockers(node.install()) == ["UnreadableConfig"]
+
+
+def test_a_template_never_replaces_a_plugin_that_the_primary_has_of_its_own(node):
+    before = node.put({"10-a.conflist": conflist("b", "a"), "20-a.conf": conf("a")}).snapshot()
+    goal = {"entry": {"type": "a", "ours": True}}
+    assert blockers(node.install(**goal)) == ["TypeTaken"]
+    node.installer(**goal).uninstall()
+    assert node.snapshot() == before
+
+
+def test_an_entry_whose_plugin_cannot_be_restored_is_taken_out(node):
+    node.put({"10-a.conflist": conflist("a")}).install()
+    shutil.rmtree(node.bin)
+    assert (blockers(node.install()), node.chains()) == (["BinDirUnusable"], {"10-a.conflist": ["a"]})
 
 
 @pytest.mark.parametrize(
@@ -257,6 +317,7 @@ def test_a_link_stays_a_link_and_its_other_name_is_no_stray(node, tmp_path):
     [
         (lambda path: path.symlink_to("/nowhere/x"), "link to /nowhere/x", True),
         (lambda path: path.symlink_to(path.name), "cannot be followed", True),
+        (lambda path: path.symlink_to(f"{path.name}/x"), "cannot be followed", True),
         (lambda path: path.write_text(conflist("a", pad="x" * (4 << 20))), "larger than the limit", True),
         (lambda path: path.write_text('{"a":' * 65), "nested deeper", True),
         (os.mkfifo, "is a FIFO", False),
@@ -269,6 +330,7 @@ def test_a_first_file_that_the_runtime_may_load_but_we_cannot_read_costs_readine
     (problem,) = node.put({"10-a.conflist": conflist("a")}).install().problems
     assert (cause in problem.message, problem.blocking) == (True, blocks)
     assert chain(node.net / "10-a.conflist") == ["a", "istio-cni"]
+    node.installer().recover()
 
 
 def test_a_config_that_our_entry_would_push_past_a_limit_is_left_alone(node):
@@ -339,6 +401,7 @@ def test_a_write_that_lands_during_ours_is_not_lost(node, monkeypatch, write, ra
 
 def test_a_file_that_its_owner_has_open_is_not_swapped_from_under_it(node):
     path = node.put({"10-a.conflist": conflist("a", serial=0)}).net / "10-a.conflist"
+    os.utime(path, (0, 0))
     with path.open("r+") as file:
         assert blockers(node.install()) == ["ConfigBusy"]
         file.write(conflist("a", serial=1))

@@ -36,6 +36,8 @@ def nested(depth):
         ("a.conflist", b'{"name": "n", "plugins": [7]}', "plugin 1 must be a JSON object"),
         ("a.conflist", b'{"name": "n", "cniVersion": 1.0, "plugins": [1]}', '"cniVersion" must be a string'),
         ("a.conf", b'{"type": "a", "capabilities": {"x": "true"}}', '1:31: "capabilities" of the config must be'),
+        ("a.conf", b'{"type": "a", "dns": {"nameservers": "192.0.2.1"}}', '"dns" of the config must be'),
+        ("a.conflist", b'{"name": "n", "cniVersions": ["new"], "plugins": [1]}', '"cniVersions" must be'),
         ("a.conf", nested(65).encode(), "a.conf:1:83: nested deeper than the limit of 64"),
         ("a.conf", b"[" * MAX_BYTES, "nested deeper than the limit of 64"),
         ("a.conf", b" " * (MAX_BYTES + 1), "a.conf: larger than the limit of 4 MiB"),

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import shutil
 import subprocess
 import threading
@@ -167,6 +168,32 @@ def test_a_read_only_plugin_directory_leaves_the_config_untouched(calico):
     assert (calico.net / NAME).read_text() == CALICO
 
 
+def test_a_mounted_directory_that_the_host_deleted_fails_liveness(calico, tmp_path):
+    needs.root()
+    on_host = shutil.copytree(calico.net, tmp_path / "host")
+    calico.start(command=behind(f"mount --bind {on_host} {calico.net}", "--mount"))
+    shutil.rmtree(on_host)
+    calico.wait_not_ready("DirectoryDeleted")
+    assert calico.get("/healthz")[0] == 503
+
+
+def test_a_socket_that_cannot_be_restored_fails_both_probes(calico):
+    calico.start().run.rename(calico.root / "moved")
+    calico.run.touch()
+    calico.wait_not_ready("SocketLost")
+    assert calico.get("/healthz")[0] == 503
+    calico.run.unlink()
+    calico.wait_ready()
+
+
+def test_a_path_that_the_watch_cannot_take_is_polled(agent, tmp_path):
+    (directory := tmp_path / os.fsdecode(b"\xff")).mkdir()
+    (directory / "real").write_text(CALICO)
+    (agent.net / NAME).symlink_to(directory / "real")
+    agent.start()
+    assert "inotify" not in agent.wait_for_event("agent.warning", reason="WatchUnavailable")["fix"]
+
+
 @pytest.mark.parametrize("limit", ["instances", "watches"])
 def test_without_inotify_there_is_one_warning_and_polling_takes_over(calico, limit):
     needs.root()
@@ -205,7 +232,7 @@ def test_a_template_plugin_gets_a_kubeconfig_that_follows_the_token(calico, tmp_
         "server": "https://[::1]:6443",
         "certificate-authority-data": base64.b64encode(b"the CA").decode(),
     }
-    assert [path.name for path in calico.bin.iterdir()] == ["other-cni"]
+    assert [path.name for path in calico.bin.glob("[!.]*")] == ["other-cni"]
     for token in ("secret-1", "secret-2", "secret-3"):
         rotate(token)
         calico.until(lambda token=token: token in kubeconfig.read_text(), "the new token", timeout=8)
