@@ -20,6 +20,7 @@ from tests.lab.cluster.release import NAMESPACE
 from tests.lab.wait import until
 
 LABEL = {"istio.io/dataplane-mode": "ambient"}
+REDIRECTION = "ambient.istio.io/redirection"
 HTTP_PORT = 8080
 _IMAGE = "localhost/test-ztunnel:lab"
 _SOCKET_DIR = "/var/run/ztunnel"

@@ -124,9 +124,9 @@ class Cluster:
         until(lambda: self.api.find(account), f"the service account of {name}", 60, 0.05)
         return name
 
-    def sidecar_pod(self, node=None, **options):
+    def sidecar_pod(self, node=None, *, validated=False, **options):
         """A workload in the shape of an injected pod. See `create_pod` and `Pod.first_verdict`."""
-        return self.create_pod(pods.workload(self.toolbox, sidecar=True), node, **options)
+        return self.create_pod(pods.workload(self.toolbox, sidecar=True, validated=validated), node, **options)
 
     def plain_pod(self, node=None, *, own_listener=True, **options):
         manifest = pods.workload(self.toolbox, sidecar=False, own_listener=own_listener)

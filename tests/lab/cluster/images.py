@@ -51,14 +51,16 @@ def toolbox():
     return _cached("toolbox", _digest(source, busybox), build)
 
 
-def from_files(repository, files, *, command=(), base=None):
+def from_files(repository, files, *, command=(), base=None, entrypoint=(), user=None):
     """An image of local files: `files` maps each path inside to a file or directory here.
 
     It is built on the `Image` `base`; by default on the toolbox.
     """
     base = base or toolbox()
-    digest = _digest(*map(Path, files.values()), salt=repr((list(files), command, base.name)))
-    return _cached(repository, digest, lambda name: _assemble(name, base, files, command))
+    settings = [f"--entrypoint={json.dumps(list(entrypoint))}"] if entrypoint else []
+    settings += [f"--user={user}"] if user else []
+    digest = _digest(*map(Path, files.values()), salt=repr((list(files), command, base.name, *settings)))
+    return _cached(repository, digest, lambda name: _assemble(name, base, files, command, settings))
 
 
 def run_in(image, *command):
@@ -124,10 +126,12 @@ def _build_base():
             _buildah("commit", "--quiet", container, BASE)
 
 
-def _assemble(name, base, files, command):
+def _assemble(name, base, files, command, settings=()):
     with _container(base) as container:
         for target, source in files.items():
             _buildah("copy", "--quiet", container, source, target)
+        if settings:
+            _buildah("config", *settings, container)
         if command:
             _buildah("config", f"--cmd={json.dumps(list(command))}", container)
         _buildah("commit", "--quiet", container, name)

@@ -10,11 +10,12 @@ from tests.lab.wait import until
 CLOSED_PORT = "9"
 
 
-def workload(image, *, sidecar, own_listener=True, witnessed=False):
+def workload(image, *, sidecar, own_listener=True, witnessed=False, validated=False):
     """A pod manifest whose container `app` runs probe.c from its first instruction.
 
     With `sidecar` it has the shape that the injector gives. `own_listener` stands in for the proxy on port
     15001; turn it off where a real proxy listens there. `witnessed` is for a proxy that comes and goes.
+    With `validated`, an init container `istio-validation` fails until the pod is captured.
     """
 
     def container(name, user, *args):
@@ -28,6 +29,8 @@ def workload(image, *, sidecar, own_listener=True, witnessed=False):
         containers.append(container("istio-proxy", 1337))
         annotations["sidecar.istio.io/status"] = '{"containers":["istio-proxy"]}'
     spec = {"containers": containers, "terminationGracePeriodSeconds": 5, "automountServiceAccountToken": False}
+    if validated:
+        spec["initContainers"] = [container("istio-validation", 1000, GATEWAY, CLOSED_PORT, "validate")]
     return {"metadata": {"annotations": annotations}, "spec": spec}
 
 
@@ -70,6 +73,9 @@ class Pod:
     def restarts(self):
         return sum(container["restartCount"] for container in self.status.get("containerStatuses", []))
 
+    def annotation(self, key):
+        return self.read()["metadata"].get("annotations", {}).get(key)
+
     def events(self):
         """The messages of its Events."""
         path = f"/api/v1/namespaces/{self.namespace}/events?fieldSelector=involvedObject.uid={self.uid}"
@@ -110,15 +116,22 @@ class Pod:
 
     def kill(self):
         """kill -9 its first container. The kubelet starts it again."""
+        self.node.ctr("tasks", "kill", "--signal=SIGKILL", self._task()[0])
+
+    def run_in_netns(self, *command):
+        """Run one of the node's programs in the pod's network namespace, and return what it printed."""
+        return self.node.run("nsenter", f"--target={self._task()[1]}", "--net", *command)
+
+    def _task(self):
+        """The ID of its first container and its PID on the node, once it runs."""
         node = self.node
 
-        def killed():
+        def running():
             container = self.status.get("containerStatuses", [{}])[0].get("containerID", "").partition("://")[2]
             tasks = [line.split() for line in node.ctr("tasks", "list").splitlines()]
-            running = any(task[0] == container and task[-1] == "RUNNING" for task in tasks)
-            return running and node.ctr("tasks", "kill", "--signal=SIGKILL", container) is not None
+            return next((task[:2] for task in tasks if task[0] == container and task[-1] == "RUNNING"), None)
 
-        until(killed, f"{self} to run", 60, 0.1)
+        return until(running, f"{self} to run", 60, 0.1)
 
     @contextmanager
     def down(self):

@@ -2,6 +2,7 @@
  *
  *   probe                               do nothing until SIGTERM
  *   probe ADDRESS PORT [proxy|witness]  connect there at once and five times a second; print each new verdict
+ *   probe ADDRESS PORT validate         as `proxy`, but once; fail as istio-validation does unless captured
  *
  * Nothing listens at ADDRESS:PORT, so a connection succeeds only if it was redirected to a proxy.
  * With `proxy`, this program listens on the proxy's outbound port itself.
@@ -20,7 +21,7 @@
 #include <sys/time.h>
 #include <unistd.h>
 
-enum { OUTBOUND_PORT = 15001, SMALL_SEGMENT = 700 };
+enum { OUTBOUND_PORT = 15001, SMALL_SEGMENT = 700, VALIDATION_FAILED = 126 };
 
 static void leave(int signal_number) {
     (void)signal_number;
@@ -59,10 +60,12 @@ int main(int argc, char **argv) {
     struct sockaddr_in target = {
         .sin_family = AF_INET, .sin_port = htons(atoi(argv[2])), .sin_addr.s_addr = inet_addr(argv[1])};
     const char *mode = argc > 3 ? argv[3] : "";
-    int listener = !strcmp(mode, "proxy") ? listen_as_proxy() : -1;
+    int once = !strcmp(mode, "validate");
+    int listener = once || !strcmp(mode, "proxy") ? listen_as_proxy() : -1;
     for (const char *last = "";; usleep(200000)) {
         const char *verdict = verdict_on(&target, !strcmp(mode, "witness"));
         if (strcmp(verdict, last)) dprintf(STDOUT_FILENO, "%s\n", last = verdict);
+        if (once) return strcmp(verdict, "captured") ? VALIDATION_FAILED : 0;
         for (int accepted; (accepted = accept(listener, NULL, NULL)) >= 0;) close(accepted);
     }
 }

@@ -66,6 +66,11 @@ class Release:
         number = next(each["containerPort"] for each in ports if each["name"] == port)
         return self._cluster.http_get(agent.ip, number, path)
 
+    def mesh_pods(self, node):
+        """The mode and state of each mesh pod, as `cni-agent status` in the node's agent gives them."""
+        report = json.loads(self.agent(node).exec("cni-agent", "status", "--json"))
+        return {each["pod"]: (each["mode"], each["state"]) for each in report["pods"]}
+
     def kill_agent(self, node):
         """kill -9. The kubelet starts it again."""
         self.agent(node).kill()

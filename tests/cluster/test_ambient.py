@@ -1,0 +1,120 @@
+"""Ambient mode under a real kubelet, with the test ztunnel."""
+
+import json
+
+import pytest
+
+from tests.cluster.checks import cni_agent, eventually, is_untouched
+from tests.lab.cluster import ambient
+from tests.lab.cluster.release import NAMESPACE
+from tests.lab.ztunnel import INBOUND, OUTBOUND
+
+pytestmark = pytest.mark.cluster
+
+PROBE_ADDRESS = "169.254.7.127"
+
+
+def wait_for(pod, verdict, annotation):
+    def state():
+        return pod.verdicts()[-1], pod.annotation(ambient.REDIRECTION)
+
+    eventually(lambda: state() == (verdict, annotation), lambda: f"{pod} to be {verdict}, not {state()}")
+
+
+def probes_answered(pod):
+    """The source address of each request that its server has answered."""
+    return [line.split("]")[0].rpartition(":")[2] for line in pod.log("web").splitlines() if "response:200" in line]
+
+
+def wait_probed_from(pod, address):
+    before = len(probes_answered(pod))
+    eventually(lambda: address in probes_answered(pod)[before:], lambda: f"a probe from {address}:\n{pod.log('web')}")
+
+
+def assert_no_probe_failed(pod):
+    assert pod.is_ready()
+    assert pod.restarts() == 0
+    assert [event for event in pod.events() if event.startswith(("Liveness", "Readiness"))] == []
+
+
+@pytest.mark.parametrize(
+    "values",
+    [{}, {"hostNetwork": False, "rulesBackend": "iptables"}],
+    ids=["host network, nftables", "pod network, iptables"],
+)
+def test_running_pods_follow_their_namespace_and_no_probe_fails(cluster, release, node, values):
+    namespace = cluster.namespace("shop")
+    pod = ambient.ambient_pod(cluster, node, namespace=namespace, labelled=False, probed=True)
+    opted_out = ambient.ambient_pod(cluster, node, namespace=namespace, labels={"istio.io/dataplane-mode": "none"})
+    release.install({"profile": "ambient", **values}, wait=False)
+    ztunnels = ambient.run_ztunnels(cluster)
+    assert pod.wait_ready().verdicts() == ["uncaptured"]
+    kubelet = probes_answered(pod)[-1]
+
+    cluster.namespace(namespace, ambient.LABEL)
+    wait_for(pod, "captured", "enabled")
+    wait_probed_from(pod, PROBE_ADDRESS)
+    assert pod.uid in node.probe_rules()
+    assert ztunnels.seen(node, "connection", uid=pod.uid, port=OUTBOUND)
+    assert cluster.http_get(pod.ip, ambient.HTTP_PORT, "/hostname") == (200, f"{pod.name}\n")
+
+    enrolled = pod.verdicts()
+    release.agent(node).delete()
+    eventually(lambda: len(ztunnels.seen(node, "snapshot_sent")) == 2, "the next agent's snapshot")
+    wait_probed_from(pod, PROBE_ADDRESS)
+    assert pod.verdicts() == enrolled
+    assert not ztunnels.seen(node, "stopped")
+    [inbound] = ztunnels.seen(node, "connection", uid=pod.uid, port=INBOUND)  # ours, and no probe
+    assert inbound["source"] == cluster.api.address
+
+    cluster.namespace(namespace)
+    wait_for(pod, "uncaptured", None)
+    wait_probed_from(pod, kubelet)
+    assert pod.uid not in node.probe_rules()
+    assert ztunnels.seen(node, "stopped", uid=pod.uid)
+    assert "istio" not in pod.run_in_netns("nft", "list", "ruleset").lower()
+    assert_no_probe_failed(pod)
+    assert opted_out.verdicts() == ["uncaptured"]
+    assert not ztunnels.seen(node, "protocol_error")
+
+    release.uninstall()
+    assert [each.probe_rules() for each in cluster.nodes] == ["", ""]
+    assert all(map(is_untouched, cluster.nodes))
+
+
+def test_new_pods_start_only_once_ztunnel_has_them(cluster, release, node, other_node):
+    release.install({"profile": "ambient"})
+    early, plain = ambient.ambient_pod(cluster, node, probed=True), ambient.ambient_pod(cluster, node, labelled=False)
+    assert plain.first_verdict() == "uncaptured"
+    assert "No ztunnel is Ready" in cni_agent(cluster, "verify").stdout
+    assert early.verdicts() == []
+
+    ztunnels = ambient.run_ztunnels(cluster)
+    later, sidecar = ambient.ambient_pod(cluster, other_node), cluster.sidecar_pod(node, labels=ambient.LABEL)
+    assert [pod.first_verdict() for pod in (early, later, sidecar)] == ["captured"] * 3
+    wait_for(early.wait_ready(), "captured", "enabled")
+    assert {event["uid"] for event in ztunnels.seen(node, "add")} == {early.uid}
+    assert ztunnels.seen(other_node, "add", uid=later.uid, name=later.name, service_account="default")
+
+    verified = cni_agent(cluster, "verify", "--json", f"--namespace={NAMESPACE}")
+    assert [(row["state"], row["message"]) for row in json.loads(verified.stdout)["nodes"]] == [("ready", "")] * 2
+    agent = release.agent(node)
+    explained = agent.exec("cni-agent", "explain", str(early))
+    assert "captured (rule ambient)" in explained
+    assert str(INBOUND) in explained
+    assert "No ambient selector takes it" in agent.exec("cni-agent", "explain", str(plain))
+    assert "1 connected" in agent.exec("cni-agent", "status")
+    assert release.mesh_pods(node) == {str(early): ("ambient", "captured"), str(sidecar): ("sidecar", "captured")}
+
+    with ztunnels.down(node):
+        wait_for(early, "held", "enabled")
+        wait_probed_from(early, PROBE_ADDRESS)
+        assert release.mesh_pods(node)[str(early)] == ("ambient", "pending")
+    ztunnels.pod(node).delete()  # sooner than the kubelet's next look for the image
+    wait_for(early, "captured", "enabled")
+    assert "uncaptured" not in early.verdicts()
+    assert_no_probe_failed(early)
+
+    later.delete()
+    eventually(lambda: ztunnels.seen(other_node, "stopped", uid=later.uid), "ztunnel to let the pod go")
+    eventually(lambda: later.uid not in other_node.probe_rules(), "its probe entry to go")
