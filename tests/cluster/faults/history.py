@@ -16,6 +16,7 @@ class History:
         self.pod, self.kind = pod, kind
         self.verdicts = []
         self.started_at = None
+        self.set_up_at = None  # by the wall clock
         self.slipped = False  # the runtime set it up from a config that lacked our entry
         self.delay = None  # seconds from its start to its capture, if that came late
         self.wrong = None
@@ -34,7 +35,8 @@ class History:
         now = time.monotonic()
         self.verdicts = max(self.verdicts, self.pod.verdicts(), key=len)  # its log goes with it
         if self.verdicts and not self.started_at:
-            self.slipped = self.kind != "plain" and PLUGIN not in runtime.chain_called_for(self._node, self.pod)
+            self.set_up_at, chain = runtime.latest_sandbox(self._node, self.pod)
+            self.slipped = PLUGIN not in chain
             self.started_at = self._well_at = now
         if self.is_settled:
             self._well_at = now

@@ -88,10 +88,10 @@ class FaultRun:
     def _recover(self):
         """With no help, the agent puts its files back, ztunnel has the older pods, and new ones start."""
         self._wait(lambda: self._primary.is_chained() and (self._node.bin_dir / PLUGIN).exists(), "get our files back")
-        since = time.monotonic()
+        since = time.time()
 
         def captures():
-            recent = [each for each in self._started() if each.started_at > since]
+            recent = [each for each in self._started() if each.set_up_at > since]
             return any(each.kind != "plain" and not each.slipped for each in recent)
 
         self._wait(captures, "start a mesh pod through our plugin")

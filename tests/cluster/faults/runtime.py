@@ -28,8 +28,8 @@ def is_running(node, pid):
         return False
 
 
-def chain_called_for(node, pod):
-    """The types of the plugins that set up the pod's latest sandbox, from libcni's cache of results."""
+def latest_sandbox(node, pod):
+    """When the pod's network was last set up, and the types of the plugins that did it, from libcni's cache."""
     calls = []
     for path in (node.directory / "cni" / "results").glob("*-eth0"):
         with suppress(OSError, ValueError):  # it is being written or removed
@@ -37,4 +37,5 @@ def chain_called_for(node, pod):
             if ["K8S_POD_UID", pod.uid] in call["cniArgs"]:
                 calls.append((path.stat().st_mtime, call["config"]))
     assert calls, f"the runtime has no record of a sandbox for {pod}"
-    return [plugin["type"] for plugin in json.loads(base64.b64decode(max(calls)[1]))["plugins"]]
+    when, config = max(calls)
+    return when, [plugin["type"] for plugin in json.loads(base64.b64decode(config))["plugins"]]
