@@ -1,7 +1,7 @@
 """The little that we keep of a pod, read from the API's JSON or from a manifest."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,6 +54,8 @@ class Pod:
     deleting: bool = False
     ips: tuple[str, ...] = ()
     init_failures: tuple[InitFailure, ...] = ()
+    last_start: str = ""
+    """When a container last started, so a time at which the sandbox that the status describes existed."""
 
     @property
     def key(self) -> str:
@@ -93,10 +95,17 @@ def read_pod(raw: Mapping[str, Any], *, also_keep: str = "") -> Pod:
         phase=sys.intern(status.get("phase") or ""),
         deleting=bool(meta.get("deletionTimestamp")),
         ips=tuple(ip for ip in ips if ip),
+        last_start=max(_start_times(status), default=""),
         init_failures=tuple(
             failure for entry in status.get("initContainerStatuses") or () if (failure := _read_failure(entry))
         ),
     )
+
+
+def _start_times(status: Mapping[str, Any]) -> Iterator[str]:
+    for container in (*(status.get("initContainerStatuses") or ()), *(status.get("containerStatuses") or ())):
+        for state in (*(container.get("state") or {}).values(), *(container.get("lastState") or {}).values()):
+            yield str(state.get("startedAt") or "")
 
 
 def _read_proxy(container: Mapping[str, Any]) -> Proxy:

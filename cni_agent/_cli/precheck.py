@@ -5,26 +5,29 @@ import json
 from collections.abc import Callable, Iterator
 
 from cni_agent._cli.api_setup import build_api
+from cni_agent._cli.mesh_setup import build_repair_options
 from cni_agent._cli.output import echo, table
 from cni_agent._cli.settings import Settings
 from cni_agent._cluster import daemonset
 from cni_agent._cluster.api import Api, ApiError, Json, Request, path_of
+from cni_agent._repair.options import Mode
 
 OK, WARNING, ERROR = "ok", "warning", "error"
-_RBAC, _ADMISSION = "rbac.authorization.k8s.io", "admissionregistration.k8s.io"
 _NODES_SAMPLED = 20
-# Verb, group, resource, and whether it is in the agent's namespace.
+# Each right is a verb and a resource, with its group after a dot.
 _TO_INSTALL = (
-    ("create", "apps", "daemonsets", True),
-    ("create", "", "serviceaccounts", True),
-    ("create", "", "configmaps", True),
-    ("create", _RBAC, "clusterroles", False),
-    ("create", _RBAC, "clusterrolebindings", False),
-    ("create", _ADMISSION, "validatingadmissionpolicies", False),
+    "create daemonsets.apps",
+    "create serviceaccounts",
+    "create configmaps",
+    "create clusterroles.rbac.authorization.k8s.io",
+    "create clusterrolebindings.rbac.authorization.k8s.io",
+    "create validatingadmissionpolicies.admissionregistration.k8s.io",
 )
-_AMBIENT_NEEDS = (("list", "namespaces"), ("watch", "namespaces"), ("patch", "pods/status"))
-_NODE_NEEDS = (("list", "nodes"), ("watch", "nodes"), ("patch", "nodes"), ("patch", "nodes/status"))
-_BASE_NEEDS = (("get", "pods"), ("list", "pods"), ("watch", "pods"), ("get", "nodes"), ("create", "events"))
+_ALWAYS = ("get pods", "list pods", "watch pods", "get nodes", "create events", "get daemonsets.apps")
+_FOR_AMBIENT = ("get namespaces", "list namespaces", "watch namespaces", "patch pods/status")
+_FOR_NODE_READINESS = ("list nodes", "watch nodes", "patch nodes/status")
+_FOR_REPAIR = {Mode.DELETE: ("delete pods",), Mode.LABEL: ("patch pods/status",)}
+_IN_OWN_NAMESPACE = ("daemonsets", "serviceaccounts", "configmaps")
 _PLATFORM_SIGNS = {
     "gke": ("-gke.", "cloud.google.com/gke-"),
     "k3d": ("k3d-",),
@@ -68,16 +71,20 @@ def precheck(settings: Settings, namespace: str, *, as_json: bool) -> bool:
 
 def _permissions(api: Api, settings: Settings, namespace: str) -> Iterator[tuple[str, str]]:
     """An installer must hold what it grants. In the agent's own pod, only the agent's needs are tested."""
-    needs = [*_BASE_NEEDS, *(_AMBIENT_NEEDS if settings.ambient_enabled else ())]
     in_pod = bool(settings.kubernetes_service_host and settings.node and not settings.kubeconfig)
-    needs += _NODE_NEEDS if settings.node_readiness or not in_pod else ()
-    wanted = [(verb, "", resource, False) for verb, resource in needs] + ([] if in_pod else list(_TO_INSTALL))
+    rights = [*_ALWAYS, *_FOR_REPAIR.get(build_repair_options(settings).mode, ())]
+    rights += _FOR_AMBIENT if settings.ambient_enabled else ()
+    if settings.node_readiness or not in_pod:
+        rights += [*_FOR_NODE_READINESS, *(["patch nodes"] if settings.startup_taint else [])]
+    rights += () if in_pod else _TO_INSTALL
+    names = {"get daemonsets": daemonset.NAME, "get nodes": settings.node, "patch nodes": settings.node}
     lacking = []
-    for verb, group, resource, is_namespaced in wanted:
+    for right in dict.fromkeys(rights):
+        verb, _, target = right.partition(" ")
+        resource, _, group = target.partition(".")
         kind, _, subresource = resource.partition("/")
         attributes = {"verb": verb, "group": group, "resource": kind, "subresource": subresource}
-        attributes["namespace"] = namespace if is_namespaced else ""
-        attributes["name"] = settings.node if in_pod and kind == "nodes" else ""
+        attributes |= {"namespace": namespace * (kind in _IN_OWN_NAMESPACE), "name": names.get(f"{verb} {kind}", "")}
         path = path_of("selfsubjectaccessreviews", group="authorization.k8s.io")
         if not api.call(Request("POST", path, {"spec": {"resourceAttributes": attributes}}))["status"]["allowed"]:
             lacking.append(f"{verb} {resource}")

@@ -1,5 +1,6 @@
 """This node's pods and, for ambient mode, the labels of every namespace."""
 
+import contextlib
 import sys
 import threading
 import time
@@ -81,7 +82,7 @@ class Cache:
         pod = self._read_pod(self._api.get(path_of("pods", namespace, name), within=_LOOKUP_SECONDS))
         if runtime_uid and runtime_uid not in (pod.runtime_uid, pod.uid):
             raise ApiError(f"the pod of that name has the UID {pod.uid}, not {runtime_uid}", 409)
-        self._expect_from_watch(pod)
+        self._expect(self._pods, lambda: getattr(self.cached_pod(f"{namespace}/{name}"), "uid", None) == pod.uid)
         return pod
 
     def exists(self, key: str, uid: str) -> bool:
@@ -97,24 +98,34 @@ class Cache:
         """Raises ApiError."""
         namespace = self._namespaces.records.get(name)
         if namespace is None:
-            namespace = self._read_namespace(self._api.get(path_of("namespaces", name=name), within=_LOOKUP_SECONDS))
+            namespace = self._fetch_namespace(name, _LOOKUP_SECONDS)
+            self._expect(self._namespaces, lambda: name in self._namespaces.records)
         return dict(namespace.labels)
+
+    def current_namespace_labels(self, name: str) -> Mapping[str, str]:
+        """The same, but while the watch is failing the API is asked first."""
+        if self._namespaces.error is not None and name in self._namespaces.records:
+            with contextlib.suppress(ApiError):
+                self._namespaces.records[name] = self._fetch_namespace(name, 0)
+        return self.namespace_labels(name)
+
+    def _fetch_namespace(self, name: str, within: float) -> _Namespace:
+        return self._read_namespace(self._api.get(path_of("namespaces", name=name), within=within))
 
     def _awaits_sandbox(self, pod: Pod) -> bool:
         """With no UID to compare, a record is trusted only if it cannot be that of an earlier pod of this name."""
         return self.is_current and not (pod.ips or pod.deleting or pod.terminal)
 
-    def _expect_from_watch(self, pod: Pod) -> None:
-        """A watch that does not bring a pod that we know to exist has died silently."""
-        if not self._lag_check.acquire(blocking=False):
+    def _expect(self, watch: Watch[Any], has_arrived: Callable[[], bool]) -> None:
+        """A watch that does not bring an object that we know to exist has died silently."""
+        if watch.error is not None or not self._lag_check.acquire(blocking=False):
             return
 
         def check() -> None:
             time.sleep(_WATCH_LAG_SECONDS)
             self._lag_check.release()
-            cached = self.cached_pod(pod.key)
-            if cached is None or cached.uid != pod.uid:
-                self._pods.reconnect()
+            if not has_arrived():
+                watch.reconnect()
 
         threading.Thread(target=check, name="watch lag", daemon=True).start()
 

@@ -22,7 +22,8 @@ _LIST_SILENCE_SECONDS = 20.0
 _WATCH_SECONDS = (600, 1200)
 _SOUND_WATCH_SECONDS = 1.0
 _MAX_BACKOFF_SECONDS = 20.0
-_EXPIRED, _TOO_NEW = 410, 504
+_EXPIRED = 410
+_TOO_NEW = "Too large resource version"  # Its status, 504, is also that of any time-out.
 
 log = structlog.get_logger()
 
@@ -59,7 +60,8 @@ class Watch(Generic[_T]):
         self._answer: Answer | None = None
 
     def reconnect(self) -> None:
-        """Give up a connection that seems to have died without a sign."""
+        """Give up a watch that has died without a sign. A server that lacks our version is silent too, so list."""
+        self._needs_list = True
         if answer := self._answer:
             answer.interrupt()
 
@@ -84,8 +86,8 @@ class Watch(Generic[_T]):
 
     def _handle(self, error: ApiError) -> None:
         was_open, self._answer = self._answer is not None, None
-        if error.status in (_EXPIRED, _TOO_NEW):
-            if self._needs_list:  # The server does not know our version at all, as after a restore.
+        if error.status == _EXPIRED or _TOO_NEW in str(error):
+            if self._needs_list and self._version != "0":  # The server lacks our version, as after a restore.
                 self._version = ""
             self._needs_list = True
         if error.status == _EXPIRED or (was_open and error.status == 0):

@@ -46,6 +46,8 @@ class Audit:
         self._asked: collections.deque[tuple[str, str]] = collections.deque()
         self._retries: dict[str, tuple[str, float, float]] = {}
         """By UID: the pod's key, when to look again, and how long this wait is."""
+        self._gone: set[str] = set()
+        """Pods known to be deleted. One that is merely not in the cache may be newer than it."""
         self._crashed_on: set[str] = set()
         metrics.count_pods_with(self._count)
 
@@ -55,11 +57,14 @@ class Audit:
 
     def on_ztunnel(self, uid: str) -> None:
         entry, ambient = self._parts.ledger.get(uid), self._parts.ambient
-        if entry and ambient and bool(ambient.zds.trouble(uid)) != (entry.state is State.PENDING):
+        if not entry or not ambient or entry.state in (State.UNCAPTURED, State.UNVERIFIED):
+            return  # ztunnel's answer cannot change these states.
+        if bool(ambient.zds.trouble(uid)) != (entry.state is State.PENDING):
             self.recheck(entry.key, uid)
 
     def on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if old is not None and (new is None or new.uid != old.uid):
+            self._gone.add(old.uid)
             self.recheck(old.key, old.uid)
         if new is not None and (old is None or _bearing(old) != _bearing(new)):
             self.recheck(new.key, new.uid)
@@ -127,6 +132,7 @@ class Audit:
             for entry in self._parts.ledger.entries():
                 beat()
                 if entry.uid not in cached and cache.is_current and not cache.exists(entry.key, entry.uid):
+                    self._gone.add(entry.uid)
                     orphans[entry.uid] = entry.key
         return orphans
 
@@ -157,13 +163,17 @@ class Audit:
 
     def _look_at(self, uid: str, key: str, scan: Scan, thorough: bool) -> bool:
         parts = self._parts
-        pod = parts.cache.cached_pod(key)
+        is_gone = uid in self._gone  # Read first: the watch may report the deletion while we work.
+        pod = cached if (cached := parts.cache.cached_pod(key)) and cached.uid == uid else None
         try:
-            if pod is not None and pod.uid == uid and not pod.terminal:
+            if pod is not None and not pod.terminal:
+                self._gone.discard(uid)  # A list from a lagging server had left it out.
                 return self._upkeep.tend(pod, scan, thorough=thorough)
-            if entry := parts.ledger.get(uid):
+            if (pod is not None or is_gone) and (entry := parts.ledger.get(uid)):
                 parts.release(entry)
-            if pod is not None and pod.uid == uid and parts.ambient is not None:
+            if is_gone:
+                self._gone.remove(uid)
+            if pod is not None and parts.ambient is not None:
                 parts.ambient.mark_unenrolled(pod)
         except Exception:  # One pod must not end the audit of the others.
             if uid not in self._crashed_on:

@@ -69,7 +69,9 @@ class Calls:
         with parts.ledger.turn(pod.uid):
             known = parts.ledger.get(pod.uid)
             is_repeat = known is not None and known.container_id == call.container_id
-            verdict = (is_repeat and known and known.policy) or parts.judge.verdict(pod, parts.cache.namespace_labels)
+            verdict = (is_repeat and known and known.policy) or parts.judge.verdict(
+                pod, parts.cache.current_namespace_labels
+            )
             if known is not None and not is_repeat:
                 parts.release(known)
             if isinstance(verdict, Skip):
@@ -124,7 +126,9 @@ class Calls:
         else:
             pod = parts.cache.pod_of_sandbox(call.namespace, call.name, call.uid)
             entry = parts.ledger.get(pod.uid)
-            verdict = (entry and entry.policy) or parts.judge.verdict(pod, parts.cache.namespace_labels)
+            verdict = (entry and not entry.invalid and entry.policy) or parts.judge.verdict(
+                pod, parts.cache.current_namespace_labels
+            )
             uid, policy = pod.uid, None if isinstance(verdict, Skip) else verdict
         if policy is None:
             return
@@ -140,6 +144,7 @@ class Calls:
         if entry := ledger.of_sandbox(call.container_id):
             with ledger.turn(entry.uid):
                 if ledger.get(entry.uid) is entry:
+                    ledger.note_ended(entry.uid)
                     self._parts.release(entry)
 
 

@@ -4,8 +4,10 @@ import contextlib
 import enum
 import functools
 import json
+import math
 import os
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +24,7 @@ from cni_agent._mesh.judge import PodPolicy
 FORMAT_VERSION = 1
 REPAIR_BURST = 5
 _SECONDS_PER_REPAIR = 120.0
+_TEARDOWN_SECONDS = 10.0
 
 log = structlog.get_logger()
 
@@ -42,7 +45,7 @@ class Entry:
     uid: str
     key: str
     policy: PodPolicy | None
-    """None for a pod with a proxy that is not to be captured, and for one whose policy is invalid."""
+    """None for a pod with a proxy that is not to be captured."""
     container_id: str = ""
     mount_name: str = ""
     ips: tuple[str, ...] = ()
@@ -51,6 +54,8 @@ class Entry:
     netns: Netns | None = None
     outdated_ips: tuple[str, ...] = ()
     """What the pod's status said at its last ADD, and so belongs to an earlier sandbox."""
+    invalid: str = ""
+    """Why the pod's annotations give no policy. `policy` is then a stand-in, which is never applied."""
     state: State = State.UNVERIFIED
     detail: str = ""
     verified: float | None = None
@@ -63,7 +68,7 @@ class Entry:
 
     @property
     def is_skipped(self) -> bool:
-        return self.policy is None and self.state is not State.UNCAPTURED
+        return self.policy is None
 
     def standing(self, uncaptured_families: Sequence[str]) -> tuple[State, str]:
         """The state and its detail, for a pod whose rules are whole."""
@@ -84,6 +89,7 @@ class Ledger:
     def __init__(self, run_dir: Path) -> None:
         self._directory = run_dir / "pods"
         self._entries: dict[str, Entry] = {}
+        self._ended: dict[str, float] = {}
         self._busy: set[str] = set()
         self._freed = threading.Condition()
         self._last_trouble = ""
@@ -136,6 +142,16 @@ class Ledger:
             entry.hold(None)
             with contextlib.suppress(OSError):
                 os.unlink(self._path(uid))  # noqa: PTH108
+
+    def note_ended(self, uid: str) -> None:
+        """Record that the runtime is taking the pod's sandbox down."""
+        now = time.monotonic()
+        with self._freed:
+            self._ended = {each: at for each, at in self._ended.copy().items() if now - at < _TEARDOWN_SECONDS}
+            self._ended[uid] = now
+
+    def has_just_ended(self, uid: str) -> bool:
+        return uid not in self._entries and time.monotonic() - self._ended.get(uid, -math.inf) < _TEARDOWN_SECONDS
 
     def _path(self, uid: str) -> str:
         return f"{self._directory}/{quote(uid, safe='')}.json"  # Text: a Path costs more than the write.

@@ -15,14 +15,16 @@ from cni_agent._capture.policy import Kind, SidecarPolicy
 from cni_agent._health import metrics
 from cni_agent._mesh.judge import PodPolicy
 from cni_agent._mesh.ledger import Entry, State
+from cni_agent._mesh.locate import locate, not_found
 from cni_agent._mesh.parts import Parts
 from cni_agent._repair import connections
 from cni_agent._repair.escalation import Escalation
-from cni_agent._repair.finder import Scan, holds_address
+from cni_agent._repair.finder import Scan
 from cni_agent._repair.options import Mode, RepairOptions
 
 # A pod that is starting or stopping may be missed once or twice without anything being wrong.
 _MISSES_BEFORE_ALARM = 3
+_AMBIENT_OFF = "ambient mode is off, so no ztunnel is told of the pod"
 _EVENT_REASONS = {
     State.UNCAPTURED: "PodUncaptured",
     State.UNVERIFIED: "PodUnverified",
@@ -43,6 +45,8 @@ class Upkeep:
 
         With `thorough`, a namespace that we hold is also checked to be still the pod's.
         """
+        if self._parts.ledger.has_just_ended(pod.uid):  # Its status still describes the sandbox that is going.
+            return False
         try:
             entry = self._entry_for(pod, scan)
             is_done = entry is None or entry.policy is None or self._verify(pod, entry, entry.policy, scan, thorough)
@@ -56,7 +60,7 @@ class Upkeep:
         if entry is not None and state is State.UNCAPTURED:
             return self._escalation.act(pod, entry.detail) and is_done
         # Where the kernel shows whole rules, a replacement would fail its validation just the same.
-        if state is State.UNVERIFIED and self._options.failed_validation(pod):
+        if state is State.UNVERIFIED and not (entry and entry.netns) and self._options.failed_validation(pod):
             return self._escalation.act(pod, "its validation container failed") and is_done
         return is_done
 
@@ -71,7 +75,7 @@ class Upkeep:
         """The pod's entry, made or dropped as its labels ask. A sidecar's never changes while the pod runs."""
         parts = self._parts
         entry = parts.ledger.get(pod.uid)
-        if entry is not None and isinstance(entry.policy, SidecarPolicy):
+        if entry is not None and isinstance(entry.policy, SidecarPolicy) and not entry.invalid:
             return entry
         is_enrolled = parts.ambient is not None and (entry.is_ambient if entry else is_marked_enrolled(pod))
         is_ambient = parts.judge.is_ambient(pod, parts.cache.namespace_labels)
@@ -79,21 +83,21 @@ class Upkeep:
             entry = entry or parts.ledger.put(Entry(pod.uid, pod.key, parts.judge.ambient_defaults), store=False)
             self._unenrol(pod, entry, scan)
             return None
-        if entry is not None and (entry.is_ambient or (entry.is_skipped and not is_ambient)):
+        if entry is not None and not entry.invalid and (entry.is_ambient or not is_ambient):
             return entry
-        return self._adopt(pod, entry, is_enrolled=is_enrolled) if pod.ips or is_enrolled else None
+        return self._adopt(pod, entry, is_ambient=is_ambient) if pod.ips or is_enrolled else None
 
-    def _adopt(self, pod: Pod, earlier: Entry | None, *, is_enrolled: bool) -> Entry | None:
+    def _adopt(self, pod: Pod, earlier: Entry | None, *, is_ambient: bool) -> Entry | None:
         """Judge a pod that no ADD gave a policy."""
         parts = self._parts
         try:
             verdict = parts.judge.verdict(pod, parts.cache.namespace_labels)
         except InvalidAnnotation as error:
-            entry = earlier or parts.ledger.put(Entry(pod.uid, pod.key, None), store=False)
-            self._set_state(pod, entry, State.UNCAPTURED, f"it cannot be captured: {error}")
-            if is_enrolled and parts.ambient is not None:  # ztunnel is to keep what it has
-                parts.ambient.attach(pod, None, ())
-            return entry
+            # It may have rules from before the annotation went wrong; a stand-in policy lets us look for them.
+            stand_in = parts.judge.ambient_defaults if is_ambient else SidecarPolicy()
+            entry = earlier if earlier and earlier.invalid else Entry(pod.uid, pod.key, stand_in)
+            entry.invalid = str(error)
+            return parts.ledger.put(entry, store=False)
         if isinstance(verdict, Skip) and pod.proxy is None:
             parts.ledger.forget(pod.uid)
             return None
@@ -102,62 +106,49 @@ class Upkeep:
     def _unenrol(self, pod: Pod, entry: Entry, scan: Scan) -> None:
         parts = self._parts
         assert parts.ambient is not None
-        if netns := self._locate(pod, entry, scan, thorough=True):
+        if netns := locate(pod, entry, scan, thorough=True):
             parts.capturer.remove(netns, Kind.AMBIENT)
         elif pod.ips and not pod.deleting:  # Its rules stay, so ztunnel has to stay too.
             parts.ambient.attach(pod, None, ())
-            raise AgentError(_not_found(scan))
+            raise AgentError(not_found(scan))
         parts.release(entry)
         parts.ambient.mark_unenrolled(pod)
         log.info("pod.unenrolled", pod=pod.key)
 
     def _verify(self, pod: Pod, entry: Entry, policy: PodPolicy, scan: Scan, thorough: bool) -> bool:
         ambient = self._parts.ambient if entry.is_ambient else None
-        netns = self._locate(pod, entry, scan, thorough=thorough)
-        if ambient is not None and (netns or entry.container_id or is_marked_enrolled(pod)):
+        netns = locate(pod, entry, scan, thorough=thorough)
+        if ambient is not None and ((netns and not entry.invalid) or entry.container_id or is_marked_enrolled(pod)):
             # The addresses of a sandbox that is gone may be another pod's by now.
             is_current = netns is not None and (not thorough or scan.is_in_use(netns.identity))
             ambient.attach(pod, netns, entry.ips if is_current else ())
         if netns is None:
-            raise AgentError(_not_found(scan))
+            raise AgentError(not_found(scan))
         try:
             found = self._parts.capturer.inspect(netns, policy)
         except NoAddress:  # The sandbox is gone, and only our descriptor was left of it.
             entry.hold(None)
             raise
         entry.verified, entry.misses = time.time(), 0
+        if entry.invalid and not found.ok:
+            state = State.UNCAPTURED if found.state is capturer.State.MISSING else State.UNVERIFIED
+            self._set_state(pod, entry, state, f"the rules that it should have are unknown: {entry.invalid}")
+            return True
         if not found.ok and (obstacle := self._repair(pod, entry, netns, policy, found)):
             self._set_state(pod, entry, State.UNCAPTURED, f"{found.detail}; {obstacle}")
             return True
         if entry.older_connections:
             entry.older_connections = connections.still_open(netns, entry.older_connections)
-        trouble = ambient.zds.trouble(pod.uid) if ambient else ""
+        trouble = ambient.zds.trouble(pod.uid) if ambient else _AMBIENT_OFF * entry.is_ambient
         if ambient is not None:
             ambient.mark_enrolled(pod, acknowledged=not trouble)
         self._set_state(pod, entry, *((State.PENDING, trouble) if trouble else entry.standing(found.uncaptured)))
         return True
 
-    def _locate(self, pod: Pod, entry: Entry, scan: Scan, *, thorough: bool) -> Netns | None:
-        held = entry.netns
-        ips = pod.ips if pod.ips and pod.ips != entry.outdated_ips else entry.ips or pod.ips
-        if held is not None and (not thorough or scan.is_in_use(held.identity)):
-            if set(ips) <= set(entry.ips):
-                return held
-            if holds_address(held, ips):
-                entry.ips = ips
-                return held
-        if found := scan.find(pod, ips, entry.mount_name):
-            if held is not None:
-                log.warning("pod.netns_replaced", pod=pod.key)
-                entry.container_id, entry.mount_name, entry.older_connections = "", "", frozenset()
-            entry.hold(found)
-            entry.ips = ips
-        return entry.netns
-
     def _repair(self, pod: Pod, entry: Entry, netns: Netns, policy: PodPolicy, found: capturer.Inspection) -> str:
         """Put the rules right, or return what stands in the way."""
         if entry.is_ambient and self._parts.ambient is None:
-            return "ambient mode is off"
+            return _AMBIENT_OFF
         if not entry.is_ambient and self._options.mode_for(pod) is not Mode.IN_PLACE:
             return "in-place repair is off for it"
         is_enrolment = entry.is_ambient and entry.state is State.UNVERIFIED and not is_marked_enrolled(pod)
@@ -193,8 +184,3 @@ class Upkeep:
         if is_news and (reason := _EVENT_REASONS.get(state)):
             log.warning(f"pod.{state}", pod=pod.key, why=detail)
             self._parts.writes.pod_event(pod, reason, f"Its traffic may bypass the mesh: {detail}")
-
-
-def _not_found(scan: Scan) -> str:
-    unreadable = f" (cannot read {scan.unreadable})" if scan.unreadable else ""
-    return f"its network namespace was not found under --host-proc-dir or --host-netns-dir{unreadable}"

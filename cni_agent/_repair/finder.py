@@ -1,11 +1,13 @@
 """Finds the network namespace of a running pod, from the host's processes and bind mounts."""
 
 import contextlib
+import math
 import os
 import re
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
 from ipaddress import ip_address
 from pathlib import Path
@@ -22,6 +24,7 @@ _HOSTS_FILE_UID = re.compile(rf"/({_UID})/etc-hosts /etc/hosts ")
 _MAX_PROCESSES_ASKED = 8
 # How long a kubelet may take to publish a new pod's address.
 _STATUS_LAG_SECONDS = 5.0
+_CLOCK_SLACK_SECONDS = 2.0
 
 
 @dataclass(slots=True)
@@ -37,15 +40,15 @@ class _Candidate:
     mount_names: frozenset[str]
     owner: str
     """The UID, without separators, of the pod that its oldest processes belong to; empty if they do not tell."""
-    rank: tuple[bool, float]
+    created: float
+    """When it was mounted, or else when its oldest process started."""
 
 
+@dataclass(frozen=True, slots=True)
 class Finder:
-    def __init__(self, proc_dir: Path, netns_dir: Path, guard: Guard) -> None:
-        self.proc_dir = proc_dir
-        self.netns_dir = netns_dir
-        self.guard = guard
-        self.first_seen: dict[Identity, float] = {}
+    proc_dir: Path
+    netns_dir: Path
+    guard: Guard
 
     def scan(self, pods: Collection[Pod], held: Collection[Identity]) -> "Scan":
         """`held` are the namespaces whose pods are known already. The host is not read until the scan is used."""
@@ -66,6 +69,11 @@ class Scan:
         """Whether a process or a mount, and not just our descriptor, keeps the namespace alive."""
         return identity in self._sightings
 
+    @cached_property
+    def sees_mounts(self) -> bool:
+        """Whether the runtime's mounts are in view, so that every living sandbox is."""
+        return any(sighting.mounts for sighting in self._sightings.values())
+
     def find(self, pod: Pod, ips: Collection[str], mount_name: str = "") -> Netns | None:
         """The namespace with one of these addresses, unless anything says that it is another pod's."""
         found = [
@@ -74,19 +82,24 @@ class Scan:
         uid = _bare(pod.runtime_uid)
         proven = [each for each in found if each.owner == uid or mount_name in each.mount_names]
         plausible = [each for each in found if not each.owner and self._cannot_be_anothers(each, pod, ips)]
-        for candidate in sorted(proven or plausible, key=lambda each: each.rank):
+        # A namespace that a pod made inside its own has no mount on the host, and younger processes.
+        for candidate in sorted(proven or plausible, key=lambda each: (not each.mount_names, each.created)):
             if netns := _open(candidate.identity, candidate.paths):
                 self._held.add(netns.identity)
                 return netns
         return None
 
     def _cannot_be_anothers(self, candidate: _Candidate, pod: Pod, ips: Collection[str]) -> bool:
-        """An address alone proves nothing if another pod has it too, or may have and not yet say so."""
+        """An address alone proves nothing if another pod has it too, or may have and not yet say so.
+
+        After a reboot every status still shows an old address, so a namespace must be as old as the pod's containers.
+        """
         others = [each for each in self._pods if each.uid != pod.uid and not (each.host_network or each.terminal)]
         if any(ip in each.ips for each in others for ip in ips):
             return False
-        age = time.monotonic() - self._finder.first_seen[candidate.identity]
-        return age >= _STATUS_LAG_SECONDS or all(each.ips for each in others)
+        if pod.last_start:
+            return candidate.created <= datetime.fromisoformat(pod.last_start).timestamp() + _CLOCK_SLACK_SECONDS
+        return time.time() - candidate.created >= _STATUS_LAG_SECONDS or all(each.ips for each in others)
 
     @cached_property
     def _sightings(self) -> dict[Identity, _Sighting]:
@@ -105,8 +118,6 @@ class Scan:
                 self.unreadable = self.unreadable or f"{finder.proc_dir}/{name}: {describe(error)}"
                 continue
             sightings.setdefault(identity, _Sighting()).processes.append(name)
-        now = time.monotonic()
-        finder.first_seen = {identity: finder.first_seen.get(identity, now) for identity in sightings}
         return sightings
 
     @cached_property
@@ -131,8 +142,7 @@ class Scan:
             paths=[*sighting.mounts, *(process / "ns/net" for _, process in oldest)],
             mount_names=frozenset(mount.name for mount in sighting.mounts),
             owner=next(filter(None, (_pod_uid(process) for _, process in oldest)), ""),
-            # A namespace that a pod made inside its own has no mount on the host, and younger processes.
-            rank=(not sighting.mounts, oldest[0][0] if oldest else 0),
+            created=min(map(_mount_time, sighting.mounts)) if sighting.mounts else oldest[0][0],
         )
 
 
@@ -167,7 +177,15 @@ def _read(path: Path) -> str:
 
 def _start_time(process: Path) -> float:
     fields = _read(process / "stat").rpartition(")")[2].split()
-    return int(fields[19]) if len(fields) > 19 else float("inf")
+    boot = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return boot + int(fields[19]) / os.sysconf("SC_CLK_TCK") if len(fields) > 19 else math.inf
+
+
+def _mount_time(mount: Path) -> float:
+    try:
+        return mount.stat().st_ctime
+    except OSError:
+        return math.inf
 
 
 def _pod_uid(process: Path) -> str:

@@ -217,3 +217,43 @@ def test_changed_settings_reach_enrolled_pods_at_start_only_if_asked(node, ztunn
         start(node, AMBIENT_DNS_CAPTURE="true", AMBIENT_RECONCILE_POD_RULES_ON_STARTUP=reconcile)
         node.wait_state("web", "captured")
         assert ("15053" in pod.rules()) is reconcile
+
+
+def test_a_pod_that_the_watch_has_not_brought_stays_with_ztunnel(node, ztunnel):
+    start(node, "--audit-interval=0.2")
+    node.proxy.answer(429, lambda request: request.is_watch, retry_after=1)
+    node.proxy.drop()
+    node.agent.until(lambda: node.agent.report()["problems"], "the outage to show")
+    node.agent.until(lambda: len({r.path for r in node.proxy.requests if r.status == 429}) == 2, "both watches to fail")
+    label_namespace(node, "ambient")
+    pods = [node.sandbox(node.create_pod(f"web-{number}")) for number in range(3)]
+    assert [pod.call("ADD") for pod in pods] == [None] * 3
+    node.wait_audits()
+    assert set(ztunnel.proxies) == {pod.uid for pod in pods}
+
+
+def test_a_sandbox_that_is_being_taken_down_is_not_enrolled_again(node, ztunnel):
+    pod = start(node, "--audit-interval=0.2").sandbox(node.create_pod("web", AMBIENT))
+    assert pod.call("ADD") is None
+    wait_annotation(pod.run(), "enabled")
+    assert pod.call("DEL") is None
+    node.wait_audits()
+    assert (len(ztunnel.seen("add")), probe_set(node)) == (1, {})
+
+
+def test_an_enrolled_pod_whose_annotation_went_wrong_stays_served_until_it_goes(node, ztunnel):
+    pod = start(node).running("web", AMBIENT)
+    wait_annotation(pod, "enabled")
+    node.agent.stop()
+    (node.agent.run / "pods" / f"{pod.uid}.json").unlink()
+    pod.patch(annotations={"istio.io/reroute-virtual-interfaces": "br+"})
+    assert start(node).wait_state("web", "captured")["mode"] == "ambient"
+    ztunnel.wait("add", count=2, uid=pod.uid)
+    pod.delete()
+    ztunnel.wait("del", uid=pod.uid)
+
+
+def test_with_ambient_turned_off_an_enrolled_pod_is_reported(node, ztunnel):
+    wait_annotation(start(node).running("web", AMBIENT), "enabled")
+    node.agent.stop()
+    assert "ambient mode is off" in node.start().wait_state("web", "pending")["detail"]

@@ -67,6 +67,27 @@ def test_a_silently_dead_watch_is_replaced_once_a_look_up_shows_it(node):
     node.wait_cached(1)
 
 
+def test_a_time_out_does_not_turn_the_list_into_a_read_of_etcd(node):
+    node.proxy.answer(504, times=2)
+    assert [request.query["resourceVersion"] for request in lists(node.start())] == ["0"] * 3
+
+
+def test_a_version_that_the_server_lacks_is_given_up(node):
+    def beat():
+        if watches(node):
+            raise SystemExit
+
+    kubeconfig = node.api.write_kubeconfig(node.directory / "config", server=node.proxy.url)
+    api = Api(Credentials(str(kubeconfig), node.directory, "", 0))
+    pods = watch.Watch(api, "nodes", dict, on_change=print, on_state=lambda: None)
+    pods._version = "999999999"  # as after a restore of etcd from a backup
+    node.proxy.answer(500, lambda request: request.is_watch)
+    with pytest.raises(SystemExit):
+        pods.run(beat)
+    assert [request.status for request in node.proxy.requests[:2]] == [504, 200]
+    assert node.name in pods.records
+
+
 def test_429_is_obeyed_and_an_outage_takes_neither_readiness_nor_the_entry(node):
     node.start()
     with node.proxy.answer(429, retry_after=1) as fault:

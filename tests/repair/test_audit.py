@@ -8,6 +8,7 @@ import socket
 
 import pytest
 
+from cni_agent._base.values import timestamp
 from cni_agent._mesh.ledger import REPAIR_BURST
 from tests.lab import needs
 from tests.lab.agent import COMMAND
@@ -150,6 +151,27 @@ def test_the_netns_of_a_pod_that_got_the_same_address_is_never_touched(node, has
     node.start(QUICK)
     assert "was not found" in node.wait_event("PodUnverified")["message"]
     assert (successor.rules(), node.states()["gone"]["state"]) == ("", "unverified")
+
+
+@pytest.mark.parametrize(("started", "is_taken"), [("2020-01-01T00:00:00Z", False), (None, True)])
+def test_after_a_reboot_a_stale_address_does_not_claim_a_newer_netns(node, started, is_taken):
+    pod = node.sandbox(node.create_pod("web", sidecar())).run(process=False)
+    ended = {"terminated": {"exitCode": 255, "startedAt": started or timestamp()}}
+    status = {"name": "app", "image": "", "imageID": "", "ready": False, "restartCount": 0, "lastState": ended}
+    pod.set_status(containerStatuses=[status])
+    node.start(QUICK).wait_audits()
+    assert bool(pod.rules()) is is_taken
+
+
+@pytest.mark.parametrize("keeps_address", [True, False])
+def test_a_netns_that_is_no_longer_the_pods_does_not_vouch_for_it(node, keeps_address):
+    node.start(QUICK).running("neighbour")
+    pod = node.sandbox(node.create_pod("web", sidecar()))
+    assert pod.call("ADD") is None
+    pod.run().vanish()
+    if not keeps_address:
+        pod.set_status(podIP="10.9.9.9", podIPs=[{"ip": "10.9.9.9"}])
+    node.wait_state("web", "unverified")
 
 
 def test_a_pod_in_trouble_is_reported_once_and_stops_nothing_else(node):

@@ -81,6 +81,17 @@ def test_delete_mode_names_the_uid_is_rate_limited_and_spares_a_captured_pod(nod
     assert node.api.find(captured.path)
 
 
+def test_a_captured_pod_is_not_deleted_for_an_annotation_that_went_wrong_later(node):
+    pod = node.running("web", sidecar({"traffic.sidecar.istio.io/excludeOutboundPorts": "80"}))
+    node.start().wait_state("web", "captured")
+    node.agent.stop()
+    (node.agent.run / "pods" / f"{pod.uid}.json").unlink()
+    pod.patch(annotations={"traffic.sidecar.istio.io/excludeOutboundPorts": "80-90"})
+    node.start(QUICK, "--repair-delete-pods").wait_event("PodUnverified")
+    node.wait_audits()
+    assert (bool(node.api.find(pod.path)), pod.is_captured(80), pod.is_captured(81)) == (True, False, True)
+
+
 def test_delete_mode_waits_while_the_install_is_unhealthy(node):
     primary = node.config.read_text()
     node.config.unlink()
