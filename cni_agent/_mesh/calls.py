@@ -69,11 +69,11 @@ class Calls:
         with parts.ledger.turn(pod.uid):
             known = parts.ledger.get(pod.uid)
             is_repeat = known is not None and known.container_id == call.container_id
-            verdict = (is_repeat and known and known.policy) or parts.judge.verdict(
-                pod, parts.cache.current_namespace_labels
-            )
+            verdict = self._verdict(pod, known if is_repeat else None)
             if known is not None and not is_repeat:
-                parts.release(known)
+                self._recheck(pod.key, pod.uid)  # The call may be a late one, for a sandbox that is gone.
+                if type(verdict) is not type(known.policy):
+                    parts.release(known)
             if isinstance(verdict, Skip):
                 if pod.proxy is not None:  # so that an edit of its annotations does not capture it later
                     parts.ledger.put(Entry(pod.uid, pod.key, None, call.container_id))
@@ -88,6 +88,12 @@ class Calls:
         )
         for remark in ignored_values(pod):
             log.warning("pod.value_ignored", scope=PLUGIN_SCOPE, pod=pod.key, remark=remark)
+
+    def _verdict(self, pod: Pod, entry: Entry | None) -> Skip | PodPolicy:
+        """A sandbox keeps the policy that it was given."""
+        if entry is not None and entry.policy is not None and not entry.invalid:
+            return entry.policy
+        return self._parts.judge.verdict(pod, self._parts.cache.current_namespace_labels)
 
     def _capture(self, call: Call, pod: Pod, policy: PodPolicy) -> tuple[Entry, Applied]:
         with contextlib.ExitStack() as unless_kept:
@@ -125,10 +131,7 @@ class Calls:
             uid, policy = entry.uid, entry.policy
         else:
             pod = parts.cache.pod_of_sandbox(call.namespace, call.name, call.uid)
-            entry = parts.ledger.get(pod.uid)
-            verdict = (entry and not entry.invalid and entry.policy) or parts.judge.verdict(
-                pod, parts.cache.current_namespace_labels
-            )
+            verdict = self._verdict(pod, parts.ledger.get(pod.uid))
             uid, policy = pod.uid, None if isinstance(verdict, Skip) else verdict
         if policy is None:
             return

@@ -81,6 +81,8 @@ class Entry:
         if self.netns is not None:
             self.netns.close()
         self.netns = netns
+        if netns is None:  # With its sandbox gone, the ADD no longer knows better than the status.
+            self.outdated_ips = ()
 
 
 class Ledger:

@@ -130,6 +130,8 @@ class Upkeep:
             entry.hold(None)
             raise
         entry.verified, entry.misses = time.time(), 0
+        if pod.deleting and found.state is capturer.State.ALTERED:  # Taking a sandbox down removes its routes.
+            return True
         if entry.invalid and not found.ok:
             state = State.UNCAPTURED if found.state is capturer.State.MISSING else State.UNVERIFIED
             self._set_state(pod, entry, state, f"the rules that it should have are unknown: {entry.invalid}")

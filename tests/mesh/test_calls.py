@@ -133,6 +133,14 @@ def test_a_late_del_for_an_earlier_sandbox_does_not_release_the_current_one(node
     assert (second.call("DEL"), node.states(), list((node.agent.run / "pods").iterdir())) == (None, {}, [])
 
 
+def test_a_late_add_for_a_dead_sandbox_does_not_displace_the_live_one(node):
+    made = node.start().create_pod("web", sidecar())
+    dead, live = node.sandbox(made), node.sandbox(made)
+    dead.netns.ip("link del eth0")
+    assert (live.call("ADD"), "no IP address" in dead.call("ADD")["msg"]) == (None, True)
+    assert (node.states()["web"]["state"], live.call("DEL"), node.states()) == ("captured", None, {})
+
+
 def test_many_adds_at_once_all_succeed_and_leave_nothing_behind(node):
     pods = [node.sandbox(node.create_pod(f"web-{n}", sidecar({EXCLUDE_PORTS: str(n % 5)}))) for n in range(40)]
     node.start()

@@ -1,5 +1,6 @@
 """What the plugin does when the agent is absent, dying, hung or not to be trusted."""
 
+import json
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from cni_agent._plugin import PLUGIN_PATH
 from cni_agent._plugin.protocol import SUCCESS, CallError
 from tests.lab import needs
 from tests.lab.wait import until
@@ -18,6 +20,7 @@ from tests.plugin.rig import (
     Agent,
     answer,
     connect,
+    environment,
     finish,
     listen,
     raising,
@@ -175,3 +178,12 @@ def test_a_listener_of_another_user_is_told_nothing(plugin, run_dir):
         assert f"UID {NOBODY}" in plugin("ADD").error(11)
         with listener.accept()[0] as connection:
             assert read_all(connection) == b""
+
+
+def test_it_stops_retrying_when_its_runtime_has_ended(plugin, agent, tmp_path):
+    agent.handle = raising(CallError("starting", retry=True))
+    config = json.dumps({"cniVersion": "1.0.0", "cni_agent_run_dir": str(plugin.run_dir)})
+    script = f"echo '{config}' | {PLUGIN_PATH} > {tmp_path}/answer & read _"
+    with subprocess.Popen(["/bin/sh", "-c", script], env=environment("ADD"), stdin=subprocess.PIPE):
+        until(lambda: agent.calls, "the first attempt")
+    assert json.loads(until((tmp_path / "answer").read_text, "the plugin to give up", timeout=15))["code"] == 11

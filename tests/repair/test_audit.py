@@ -217,3 +217,13 @@ def test_connections_that_predate_a_late_capture_are_reported_until_they_close(n
             node.start(QUICK).wait_state("web", "partial")
             early.shutdown(socket.SHUT_RDWR)
             node.wait_state("web", "captured")
+
+
+def test_a_sandbox_that_is_being_taken_down_is_not_repaired(node):
+    pod = node.running("web", sidecar({"sidecar.istio.io/interceptionMode": "TPROXY"}))
+    node.start(QUICK).wait_state("web", "captured")
+    node.api.request("DELETE", pod.path, {"gracePeriodSeconds": 600})
+    node.wait_audits()
+    pod.netns.ip("route flush table 133")
+    node.wait_audits()
+    assert len(node.agent.events("pod.repaired")) == 1

@@ -102,11 +102,14 @@ struct answer ask_agent(const struct call *call, const struct netconf *conf, str
     int64_t last_start = start + at_most(patience.retry_ms, limit);
     int64_t deadline = start + at_most(patience.answer_ms, limit > SHORTEST_ANSWER_MS ? limit : SHORTEST_ANSWER_MS);
     struct text request = write_request(call, conf);
+    pid_t runtime = getppid();
 
     struct answer answer = attempt(conf->run_dir, &request, call->netns_fd, deadline);
     for (int64_t pause = FIRST_PAUSE_MS; answer.outcome == AWAY && now_ms() + pause < last_start;
          pause = at_most(2 * pause, LONGEST_PAUSE_MS)) {
         pause_ms(pause);
+        if (getppid() != runtime) /* its successor makes a new sandbox, which a late call must not displace */
+            break;
         struct answer next = attempt(conf->run_dir, &request, call->netns_fd, deadline);
         if (next.outcome == SILENT) /* the deadline may just have cut it short, so keep the cause before it */
             next.fault.message = format("%s; then %s", answer.fault.message, next.fault.message);
