@@ -82,39 +82,39 @@ def test_running_pods_follow_their_namespace_and_no_probe_fails(cluster, release
     assert all(map(is_untouched, cluster.nodes))
 
 
-def test_new_pods_start_only_once_ztunnel_has_them(cluster, release, node, other_node):
+def test_new_pods_are_captured_from_the_start_and_the_commands_say_so(cluster, release, node, other_node):
     release.install({"profile": "ambient"})
-    early, plain = ambient.ambient_pod(cluster, node, probed=True), ambient.ambient_pod(cluster, node, labelled=False)
-    assert plain.first_verdict() == "uncaptured"
+    plain = ambient.ambient_pod(cluster, node, labelled=False)
     assert "No ztunnel is Ready" in cni_agent(cluster, "verify").stdout
-    assert early.verdicts() == []
+    assert plain.first_verdict() == "uncaptured"
 
     ztunnels = ambient.run_ztunnels(cluster)
-    later, sidecar = ambient.ambient_pod(cluster, other_node), cluster.sidecar_pod(node, labels=ambient.LABEL)
-    assert [pod.first_verdict() for pod in (early, later, sidecar)] == ["captured"] * 3
-    wait_for(early.wait_ready(), "captured", "enabled")
-    assert {event["uid"] for event in ztunnels.seen(node, "add")} == {early.uid}
-    assert ztunnels.seen(other_node, "add", uid=later.uid, name=later.name, service_account="default")
+    pod, distant = ambient.ambient_pod(cluster, node, probed=True), ambient.ambient_pod(cluster, other_node)
+    sidecar = cluster.sidecar_pod(node, labels=ambient.LABEL)
+    assert [each.first_verdict() for each in (pod, distant, sidecar)] == ["captured"] * 3
+    wait_for(pod.wait_ready(), "captured", "enabled")
+    assert {event["uid"] for event in ztunnels.seen(node, "add")} == {pod.uid}
+    assert ztunnels.seen(other_node, "add", uid=distant.uid, name=distant.name, service_account="default")
 
     verified = cni_agent(cluster, "verify", "--json", f"--namespace={NAMESPACE}")
     assert [(row["state"], row["message"]) for row in json.loads(verified.stdout)["nodes"]] == [("ready", "")] * 2
     agent = release.agent(node)
-    explained = agent.exec("cni-agent", "explain", str(early))
+    explained = agent.exec("cni-agent", "explain", str(pod))
     assert "captured (rule ambient)" in explained
     assert str(INBOUND) in explained
     assert "No ambient selector takes it" in agent.exec("cni-agent", "explain", str(plain))
     assert "1 connected" in agent.exec("cni-agent", "status")
-    assert release.mesh_pods(node) == {str(early): ("ambient", "captured"), str(sidecar): ("sidecar", "captured")}
+    assert release.mesh_pods(node) == {str(pod): ("ambient", "captured"), str(sidecar): ("sidecar", "captured")}
 
     with ztunnels.down(node):
-        wait_for(early, "held", "enabled")
-        wait_probed_from(early, PROBE_ADDRESS)
-        assert release.mesh_pods(node)[str(early)] == ("ambient", "pending")
+        wait_for(pod, "held", "enabled")
+        wait_probed_from(pod, PROBE_ADDRESS)
+        assert release.mesh_pods(node)[str(pod)] == ("ambient", "pending")
     ztunnels.pod(node).delete()  # sooner than the kubelet's next look for the image
-    wait_for(early, "captured", "enabled")
-    assert "uncaptured" not in early.verdicts()
-    assert_no_probe_failed(early)
+    wait_for(pod, "captured", "enabled")
+    assert "uncaptured" not in pod.verdicts()
+    assert_no_probe_failed(pod)
 
-    later.delete()
-    eventually(lambda: ztunnels.seen(other_node, "stopped", uid=later.uid), "ztunnel to let the pod go")
-    eventually(lambda: later.uid not in other_node.probe_rules(), "its probe entry to go")
+    distant.delete()
+    eventually(lambda: ztunnels.seen(other_node, "stopped", uid=distant.uid), "ztunnel to let the pod go")
+    eventually(lambda: distant.uid not in other_node.probe_rules(), "its probe entry to go")
