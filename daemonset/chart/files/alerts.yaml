@@ -12,12 +12,24 @@ always:
     labels: {severity: critical}
     annotations:
       summary: The plugin is not in place on {{ $labels.node }}. `cni-agent status` in {{ $labels.pod }} says why.
+  - alert: CNIAgentNotReady
+    expr: cni_agent_ready == 0 unless istio_cni_install_ready == 0
+    for: 5m
+    labels: {severity: critical}
+    annotations:
+      summary: The agent on {{ $labels.node }} is installed but not ready. `cni-agent status` in {{ $labels.pod }} says why.
   - alert: CNIAgentPodsUncaptured
     expr: cni_agent_pods{state="uncaptured"} > 0
     for: 2m
     labels: {severity: critical}
     annotations:
       summary: "{{ $value }} {{ $labels.mode }} pods on {{ $labels.node }} bypass the mesh."
+  - alert: CNIAgentPodsInDoubt
+    expr: cni_agent_pods{state=~"partial|unverified"} > 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $value }} {{ $labels.mode }} pods on {{ $labels.node }} are {{ $labels.state }}: traffic may bypass the mesh."
   - alert: CNIAgentPluginCallsFailing
     expr: sum without (result) (rate(cni_agent_plugin_calls_total{command="ADD",result=~"error|retry"}[5m])) > 0
     for: 10m
@@ -48,3 +60,9 @@ ambient:
     labels: {severity: critical}
     annotations:
       summary: No ztunnel is connected on {{ $labels.node }}. Ambient pods cannot start there.
+  - alert: CNIAgentPodsPending
+    expr: cni_agent_pods{state="pending"} > 0 unless ignoring (mode, state) ztunnel_connected == 0
+    for: 5m
+    labels: {severity: critical}
+    annotations:
+      summary: The ztunnel on {{ $labels.node }} has not taken {{ $value }} pods, so they have no network.
