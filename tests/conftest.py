@@ -9,6 +9,14 @@ def pytest_addoption(parser):
     parser.addoption("--seed", type=int, default=1, help="the seed of the fault run")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep the cluster tests on one worker, so that they share one cluster."""
+    for item in items:
+        if item.get_closest_marker("cluster"):
+            item.add_marker(pytest.mark.xdist_group("cluster"))
+
+
 @pytest.fixture
 def agent(tmp_path):
     """An agent that is not yet started, with an empty config directory."""
