@@ -1,6 +1,6 @@
 """Seeded random pods get the same packet verdicts from upstream's plugin and from ours, on each back end of both.
 
-COMPARE_PODS sets how many pods are tried, and COMPARE_SEED the first one's seed. `pytest -s` prints the tally.
+COMPARE_PODS sets how many pods are tried; COMPARE_SEEDS names some to try again. `pytest -s` prints the tally.
 """
 
 import collections
@@ -16,8 +16,9 @@ from tests.lab.site import sidecar
 from tests.lab.traffic import APP, IPV4, IPV6, LINKS, Rig
 from tests.lab.upstream import BACKENDS, MountedSandbox, UpstreamAgent, all_rules
 
-FIRST_SEED = int(os.environ.get("COMPARE_SEED", "0"))
-SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("COMPARE_PODS", "8")))
+SEEDS = [int(seed) for seed in os.environ.get("COMPARE_SEEDS", "").split()] or range(
+    int(os.environ.get("COMPARE_PODS", "8"))
+)
 TRAFFIC = "traffic.sidecar.istio.io/"
 MODE = "sidecar.istio.io/interceptionMode"
 PORTS = (53, 80, 81, 443, 8080, 15008, 15020, 15021, 15090)
@@ -121,9 +122,11 @@ def documented_difference(pod, probe, backend, ours, theirs):
     is_untouched = probe.fate(ours) == "passed"
     if not pod.has_rules_for(probe.family):
         return "nftables: a family without rules of its own" if backend == "nftables" and is_untouched else None
-    if pod.annotations[MODE] == "TPROXY" and probe.link and theirs.listener == "pod:15006":
+    if pod.annotations[MODE] == "TPROXY" and theirs.listener == "pod:15006":
+        # TPROXY also sees the proxy's calls to its own pod.
+        is_inbound = probe.link or (probe.address in pod.ips and (probe.uid, probe.gid) != (APP, APP))
         is_rerouted = probe.link in pod.rerouted and (is_untouched or ours.listener == "pod:15001")
-        if is_rerouted or (probe.port == 15008 and is_untouched):
+        if is_rerouted or (is_inbound and probe.port == 15008 and is_untouched):
             return "TPROXY: port 15008 and reroute interfaces"
     return None
 
