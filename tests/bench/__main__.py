@@ -40,7 +40,7 @@ def parse_arguments():
 
 
 def run_suite(name, options, results):
-    with Run(name, options.environment, smoke=options.smoke, skipped=results.skipped) as run:
+    with Run(name, options.environment, results, smoke=options.smoke) as run:
         try:
             for row in SUITES[name].measure(run):
                 results.add(name, row)

@@ -135,8 +135,10 @@ class Contender(ExitStack):
 
 
 def columns(run):
-    has_upstream = run.has_upstream("upstream's columns", "install-cni", "istio-cni")
-    return [OURS, OURS_IPTABLES, *(UPSTREAM.values() if has_upstream else ())]
+    if not run.has_upstream("upstream's columns", "install-cni", "istio-cni"):
+        return [OURS, OURS_IPTABLES]
+    run.note_upstream()
+    return [OURS, OURS_IPTABLES, *UPSTREAM.values()]
 
 
 @contextmanager

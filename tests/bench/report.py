@@ -10,6 +10,8 @@ _VERDICTS = {True: "met", False: "MISSED", None: ""}
 
 def text(results, *, markdown):
     parts = [f"Hardware: {results.machine}."]
+    if results.upstream:
+        parts.append(f"Upstream: {results.upstream}.")
     for suite, rows in results.suites.items():
         cells = _cells(rows)
         parts += [f"### {suite}", _markdown(cells)] if markdown else [_aligned([[suite, *cells[0][1:]], *cells[1:]])]

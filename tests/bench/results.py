@@ -43,6 +43,7 @@ class Results:
     skipped: list = field(default_factory=list)
     broken: list = field(default_factory=list)
     machine: str = field(default_factory=lambda: _describe_machine())
+    upstream: str | None = None
 
     def add(self, suite, row):
         self.suites.setdefault(suite, []).append(row if self.is_judged else replace(row, at_most=None, at_least=None))
