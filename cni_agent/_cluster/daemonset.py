@@ -1,7 +1,7 @@
 """Tells an upgrade from an uninstall, by whether our DaemonSet will start another agent on this node."""
 
 from cni_agent._base.selectors import Requirement
-from cni_agent._cluster.api import Api, ApiError, Json, path_of
+from cni_agent._cluster.api import Api, ApiError, Json, Request, path_of
 
 NAME = "istio-cni-node"
 _LOOKUP_SECONDS = 2.0
@@ -12,13 +12,24 @@ def will_return(api: Api, namespace: str, node: str) -> tuple[bool, str]:
     if not namespace:
         return False, "POD_NAMESPACE is unset, so there is no DaemonSet to look for"
     try:
-        daemonset = api.get(path_of("daemonsets", namespace, NAME, group="apps"), within=_LOOKUP_SECONDS)
-        if daemonset["metadata"].get("deletionTimestamp"):
-            return False, "the DaemonSet is being deleted"
-        if not selects(daemonset, api.get(path_of("nodes", name=node), within=_LOOKUP_SECONDS)):
-            return False, "the DaemonSet no longer selects this node"
+        try:
+            return _ask(api, namespace, node)
+        except ApiError as error:
+            if not error.is_refusal:
+                raise
+        # A server that is starting refuses everyone until it has loaded its RBAC rules.
+        with api.open(Request("GET", "/readyz"), timeout=_LOOKUP_SECONDS):
+            return _ask(api, namespace, node)
     except ApiError as error:
         return not (error.is_refusal or error.status == 404), str(error)
+
+
+def _ask(api: Api, namespace: str, node: str) -> tuple[bool, str]:
+    daemonset = api.get(path_of("daemonsets", namespace, NAME, group="apps"), within=_LOOKUP_SECONDS)
+    if daemonset["metadata"].get("deletionTimestamp"):
+        return False, "the DaemonSet is being deleted"
+    if not selects(daemonset, api.get(path_of("nodes", name=node), within=_LOOKUP_SECONDS)):
+        return False, "the DaemonSet no longer selects this node"
     return True, "the DaemonSet still selects this node"
 
 

@@ -95,6 +95,11 @@ def deselect(node, daemonset):
     node.api.request("PATCH", daemonset, {"spec": {"template": {"spec": {"nodeSelector": {"mesh": "yes"}}}}})
 
 
+def start_api(node, _):
+    node.proxy.answer(403)
+    node.proxy.answer(500, lambda request: request.path == "/readyz")
+
+
 def begin_deletion(node, daemonset):
     node.api.request("PATCH", daemonset, {"metadata": {"finalizers": ["example.com/hold"]}})
     node.api.delete(daemonset)
@@ -105,6 +110,8 @@ def begin_deletion(node, daemonset):
     [
         pytest.param(lambda node, _: node.proxy.answer(503), True, id="api-down"),
         pytest.param(lambda node, _: node.proxy.silence(), True, id="api-silent"),
+        pytest.param(start_api, True, id="api-starting"),
+        pytest.param(lambda node, _: node.proxy.answer(403, times=1), True, id="api-just-started"),
         pytest.param(lambda node, _: node.proxy.answer(401), False, id="account-gone"),
         pytest.param(lambda node, _: node.api.token_for(node.name, []), False, id="rbac-gone"),
         pytest.param(lambda node, daemonset: node.api.delete(daemonset), False, id="deleted"),
