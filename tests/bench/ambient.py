@@ -26,8 +26,8 @@ def measure(run):
                 yield from contest.burst(run, field, "ambient", count)
                 yield from contest.adds(run, field, "ambient", count, faster_than_upstream=5)
                 time.sleep(run.size(2, 0))
-                name = f"{count} ambient pods, {namespaces:,} namespaces"
-                yield Row(f"Resident memory, {name}", "MiB", contest.memory(field), at_most=75, chart=f"Memory, {name}")
+                when = f"{count} pods, {namespaces:,} namespaces"
+                yield from contest.memory(field, when, at_most=75, chart=f"Memory, {count} ambient pods")
             yield from _snapshots(run, field, kind, count)
 
 

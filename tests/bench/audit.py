@@ -76,7 +76,7 @@ def _steady(run, ours, healthy, processes):
 
     name = f"CPU of a pass over {len(healthy)} pods and {processes:,} processes, by the agent's metric"
     yield Row(name, "ms", {OURS: 1000 * reported / passes}, at_most=250, samples=passes)
-    name = "The same by the process's CPU time, with its idling in between"
+    name = "CPU of a pass, by the process's CPU time with its idling in between"
     yield Row(name, "ms", {OURS: 1000 * used / passes}, at_most=250, samples=passes)
     yield Row("Files written, lines logged and rules changed", "", {OURS: writes.count() + rewritten}, at_most=0)
     yield Row("API requests", "", {OURS: len(requests) - asked}, at_most=0)
@@ -94,7 +94,7 @@ def _churn(run, ours):
 
     def holdings():
         _wait_for_pass(agent)
-        return agent.count("fd"), agent.count("task"), usage.resident_mib(agent)
+        return agent.count("fd"), agent.count("task"), usage.anonymous_mib(agent)
 
     def arrive(stored):
         pod = _fresh_sandbox(node, stored)
@@ -122,7 +122,7 @@ def _churn(run, ours):
     time.sleep(run.size(5, 0))
     after, when = holdings(), f"after {total:,} pods came and went (baseline: before)"
     limits = (before[0], before[1], before[2] * 1.05)
-    names = (("Descriptors", ""), ("Threads", ""), ("Resident memory, within 5%,", "MiB"))
+    names = (("Descriptors", ""), ("Threads", ""), ("Anonymous memory, within 5%,", "MiB"))
     for (name, unit), then, now, limit in zip(names, before, after, limits, strict=True):
         yield Row(f"{name} {when}", unit, {OURS: now, BASELINE: then}, at_most=limit)
 
@@ -152,4 +152,4 @@ def _adds_beside(run, ours):
     timed = timing.interleave({OURS: [_BACK_TO_BACK] * blocks, BASELINE: [nodes.NO_AUDITS] * blocks}, block)
     tails, count = each(lambda lists: p99([one for samples in lists for one in samples]), timed), blocks * len(stored)
     yield Row("ADD beside back-to-back audits, p99 (baseline: no audits)", "ms", tails, samples=count)
-    yield Row("The same, over the baseline", "x", {OURS: tails[OURS] / tails[BASELINE]}, at_most=2)
+    yield Row("ADD beside audits, p99 over the baseline", "x", {OURS: tails[OURS] / tails[BASELINE]}, at_most=2)

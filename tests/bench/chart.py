@@ -20,7 +20,9 @@ def draw(results):
         f'<rect x="0.5" y="0.5" width="{width - 1}" height="{height - 1}" rx="8" fill="#ffffff" stroke="#d0d7de"/>',
         _text(_MARGIN, 30, "cni-agent and Istio's install-cni: shorter is better", size=17, weight="bold"),
         _text(
-            _MARGIN, 48, "Each panel has its own linear scale. Ratios compare nftables with upstream's better back end."
+            _MARGIN,
+            48,
+            "Each panel has its own linear scale. Ratios set our nftables figure against upstream's better one.",
         ),
         _text(_MARGIN, height - 14, results.machine, size=11),
     ]

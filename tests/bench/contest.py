@@ -9,13 +9,15 @@ from tests.bench.results import BASELINE, OURS, OURS_IPTABLES, UPSTREAM, Row, ea
 
 
 def start(field, **options):
-    """An audit on iptables runs programs for seconds, which would spoil the other columns' samples."""
+    """The extra column does not audit, so that its audits cannot land in the other columns' samples."""
     for column, contender in field.items():
         contender.start(NO_AUDITS if column == OURS_IPTABLES else {}, **options)
 
 
-def memory(field):
-    return each(lambda contender: usage.resident_mib(contender.agent), field)
+def memory(field, when, **options):
+    running = each(lambda contender: contender.agent, field)
+    yield Row(f"Resident memory, {when}", "MiB", each(usage.resident_mib, running), **options)
+    yield Row(f"Of it anonymous, {when}", "MiB", each(usage.anonymous_mib, running))
 
 
 def time_adds(made, *, with_portmap=False):

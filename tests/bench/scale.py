@@ -29,7 +29,7 @@ def measure(run):
             run.step(f"filling the cluster up to {total:,} pods")
             crowd.add_pods(site.api, total - crowd.count_pods(site.api))
             assert crowd.count_pods(site.api) == total
-            yield from _pods(run, {OURS: large, BASELINE: small}, f"{usual * _GROWTH:,} pods (baseline: {usual})")
+            yield from _pods(run, {OURS: large, BASELINE: small}, (usual, "pods"))
         small.start(nodes.NO_AUDITS)
         small.wait_all_captured()
         memory = {OURS: usage.resident_mib(small.agent), BASELINE: alone}
@@ -43,12 +43,18 @@ def measure(run):
                     f"Sidecar, {usual} pods": small,
                     f"Ambient, {usual} pods, {namespaces:,} namespaces": enrolling,
                 }
-                yield from _api_traffic(run, modes)
+                yield from _api_traffic(run, site.api, modes)
 
 
-def _growth(name, unit, values, samples):
-    yield Row(name, unit, values, samples=samples)
-    yield Row("The same, over the baseline", "x", {OURS: values[OURS] / values[BASELINE]}, at_most=_GROWTH)
+def _growth(name, size, unit, values, samples):
+    usual, things = size
+    yield Row(f"{name}, {usual * _GROWTH:,} {things} (baseline: {usual})", unit, values, samples=samples)
+    yield Row(
+        f"{name}, growth for {_GROWTH} times the {things}",
+        "x",
+        {OURS: values[OURS] / values[BASELINE]},
+        at_most=_GROWTH,
+    )
 
 
 def _medians(samples, index):
@@ -70,11 +76,11 @@ def _config_files(run):
             return agent.start_ms, repair, usage.resident_mib(agent)
 
     samples = timing.interleave({OURS: [usual * _GROWTH] * rounds, BASELINE: [usual] * rounds}, sample)
-    size = f"{usual * _GROWTH:,} files (baseline: {usual})"
+    size = (usual, "files")
     for index, (name, unit) in enumerate(
         [("Start to ready", "ms"), ("Drift to repair", "ms"), ("Resident memory", "MiB")]
     ):
-        yield from _growth(f"{name}, {size}", unit, _medians(samples, index), rounds)
+        yield from _growth(name, size, unit, _medians(samples, index), rounds)
 
 
 def _pods(run, field, size):
@@ -91,13 +97,23 @@ def _pods(run, field, size):
     samples = timing.interleave(each(lambda contender: [contender] * rounds, field), sample)
     names = [("Restart to ready", "ms"), ("CPU of the first audit", "ms"), ("Resident memory", "MiB")]
     for index, (name, unit) in enumerate(names):
-        yield from _growth(f"{name}, {size}", unit, _medians(samples, index), rounds)
-    yield from _growth(f"ADD, median, {size}", "ms", each(median, contest.passing_adds(field, count=adds)), adds)
+        yield from _growth(name, size, unit, _medians(samples, index), rounds)
+    yield from _growth("Median ADD", size, "ms", each(median, contest.passing_adds(field, count=adds)), adds)
 
 
-def _api_traffic(run, modes):
-    """Bytes are HTTP answers with their headers, as sent. Nothing in the cluster changes meanwhile."""
-    seconds = run.size(65, 0.5)  # The API server sends each watch a bookmark about once a minute.
+def _stir(api, seconds):
+    """Change another node and its pod now and then. The server sends bookmarks only for kinds that change."""
+    api.request("POST", "/api/v1/nodes", {"metadata": {"name": "busy"}})
+    api.create_pod("busy", node="busy")
+    for step in range(15):
+        for path in ("/api/v1/nodes/busy", "/api/v1/namespaces/default/pods/busy"):
+            api.request("PATCH", path, {"metadata": {"labels": {"step": str(step)}}})
+        time.sleep(seconds / 15)
+
+
+def _api_traffic(run, api, modes):
+    """Bytes are HTTP answers with their headers, as sent. At rest, nothing of the agent's own node changes."""
+    seconds = run.size(75, 0.5)  # enough for a bookmark, and for the agent to give up a watch that gets none
     run.step(f"API traffic at a restart, and for {seconds} s at rest")
 
     def totals(contender):
@@ -109,7 +125,7 @@ def _api_traffic(run, modes):
         contender.wait_all_captured()
     time.sleep(run.size(5, 0.5))
     at_start = each(totals, modes)
-    time.sleep(seconds)
+    _stir(api, seconds)
     for mode, contender in modes.items():
         requests, size = at_start[mode]
         more_requests, more_bytes = (now - then for now, then in zip(totals(contender), at_start[mode], strict=True))

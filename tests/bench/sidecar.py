@@ -20,7 +20,7 @@ def measure(run):
             empty = each(lambda contender: usage.host_bytes(contender.agent), field)
             contest.start(field)
             time.sleep(run.size(2, 0))
-            yield Row("Resident memory, no pods", "MiB", contest.memory(field), chart="Memory, no pods")
+            yield from contest.memory(field, "no pods", chart="Memory, no pods")
             added = {column: (usage.host_bytes(field[column].agent) - empty[column]) / 2**20 for column in field}
             yield Row("Put on the host by the install", "MiB", added, chart="Put on the host")
             yield from contest.first_add(run, field)
@@ -60,17 +60,16 @@ def _new_policies(run, field):
 def _with_pods(run, field, count):
     run.step(f"memory with {count} pods, and after a restart")
     time.sleep(run.size(1, 0))
-    name = f"Resident memory, {count} pods"
-    yield Row(name, "MiB", contest.memory(field), at_most=70, chart=f"Memory, {count} sidecar pods")
+    yield from contest.memory(field, f"{count} pods", at_most=70, chart=f"Memory, {count} sidecar pods")
     for contender in field.values():
         contender.start()
         if contender.is_ours:
             contender.wait_all_captured()
     time.sleep(run.size(1, 0))
-    yield Row(f"{name}, after a restart", "MiB", contest.memory(field), at_most=70)
+    yield from contest.memory(field, f"{count} pods, after a restart", at_most=70)
 
     seconds = run.size(35, 0.2)  # Our agents have just finished an audit, so this holds exactly one more.
     run.step(f"idle for {seconds} s")
     idle = usage.idle_cpu_percent(each(lambda contender: contender.agent, field), seconds)
     name = f"Idle CPU with {count} pods"
-    yield Row(f"{name} over {seconds} s, of one core", "%", idle, chart=f"{name} (only we audit)")
+    yield Row(f"{name} over {seconds} s, of one core", "%", idle, chart=f"Idle CPU, {count} pods (only we audit)")

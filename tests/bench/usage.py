@@ -9,8 +9,17 @@ _PROCESS_CPU_CLOCK = 2
 
 
 def resident_mib(agent):
+    return _status_mib(agent, "VmRSS")
+
+
+def anonymous_mib(agent):
+    """The resident memory that no file backs. The kernel may drop the rest at any time, and so hide growth."""
+    return _status_mib(agent, "RssAnon")
+
+
+def _status_mib(agent, key):
     status = Path(f"/proc/{agent.process.pid}/status").read_text()
-    return int(re.search(r"VmRSS:\s*(\d+)", status)[1]) / 1024
+    return int(re.search(rf"{key}:\s*(\d+)", status)[1]) / 1024
 
 
 def cpu_seconds(agent):
