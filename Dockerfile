@@ -29,7 +29,7 @@ RUN --mount=type=secret,id=pip_ca --mount=type=secret,id=pip_conf,target=/etc/pi
 
 FROM runtime AS build
 RUN apt-get update \
-    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends gcc libc6-dev python3-pip-whl \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends gcc musl-tools python3-pip-whl \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/*
 WORKDIR /src
 

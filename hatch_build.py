@@ -13,6 +13,8 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 PLUGIN = "cni_agent/_plugin/istio-cni"
 SOURCES = "cni_agent/_plugin/c"
+# musl first: glibc's start-up is a third of a pass-through call.
+COMPILERS = ("musl-gcc", "cc", "gcc", "clang")
 ZIG = "ziglang>=0.13,<1"
 FLAGS = [
     *("-std=c11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-fstack-protector-strong"),
@@ -27,7 +29,7 @@ def system_compiler():
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch, "probe.c")
         source.write_text(PROBE)
-        for command in filter(None, [shlex.split(os.environ.get("CC", "")), ["cc"], ["gcc"], ["clang"]]):
+        for command in filter(None, [shlex.split(os.environ.get("CC", "")), *([name] for name in COMPILERS)]):
             try:
                 subprocess.run([*command, *FLAGS, source.name], cwd=scratch, capture_output=True, check=True)
             except (OSError, subprocess.CalledProcessError):

@@ -15,7 +15,7 @@ from cni_agent._health import metrics
 from cni_agent._health.state import Health
 
 SOURCE = "ambient"
-_ACK_SECONDS = 5.0
+_ACK_SECONDS = 10.0  # long enough for a stalled ztunnel to be dropped, and another to answer
 
 log = structlog.get_logger()
 

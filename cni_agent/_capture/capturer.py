@@ -26,7 +26,7 @@ Choice = Literal["auto", "nftables", "iptables", "iptables-nft", "iptables-legac
 
 _CANDIDATES = {"auto": tuple(Backend), "iptables": (Backend.IPTABLES_NFT, Backend.IPTABLES_LEGACY)}
 _PASSING_SHORTAGES = (errno.ENOMEM, errno.ENOBUFS, errno.EMFILE, errno.ENFILE, errno.EAGAIN)
-_REMEMBERED_PODS = 1024
+_REMEMBERED_PODS = 4096
 
 
 class State(enum.StrEnum):

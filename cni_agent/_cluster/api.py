@@ -93,7 +93,7 @@ class Answer:
     def chunks(self) -> Iterator[bytes]:
         """Each piece as soon as it arrives."""
         try:
-            while chunk := self._response.read1(_CHUNK_BYTES):
+            while chunk := self._response.read1(_CHUNK_BYTES, decode_content=True):
                 yield chunk
         except (urllib3.exceptions.HTTPError, OSError) as error:
             raise _no_answer(error) from None
@@ -164,6 +164,8 @@ class Api:
     def _send(self, request: Request, timeout: float) -> urllib3.HTTPResponse:
         api_client = self._current_client()
         headers = {"Accept": request.accept, "User-Agent": f"cni-agent/{__version__}"}
+        if "watch" not in request.query:  # The server compresses only long answers, such as a list of pods.
+            headers["Accept-Encoding"] = "gzip"
         if request.body is not None:
             headers["Content-Type"] = request.content_type
         url = api_client.configuration.host + request.path + (f"?{urlencode(request.query)}" if request.query else "")

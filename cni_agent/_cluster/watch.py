@@ -14,10 +14,10 @@ from cni_agent._cluster.api import Answer, Api, ApiError, Json, Request, path_of
 
 _T = TypeVar("_T")
 
-STUCK_AFTER = 240.0
+STUCK_AFTER = 600.0
 # While any object of the kind changes, the server sends a bookmark each minute. So a longer silence means a dead
-# connection, or else an idle cluster, which can afford a new watch.
-_SILENCE_SECONDS = 75.0
+# connection, or else that nothing changes, which is usual for namespaces even in the largest cluster.
+_SILENCE_SECONDS = {"pods": 75.0, "nodes": 75.0, "namespaces": 300.0}
 _LIST_SILENCE_SECONDS = 20.0
 _WATCH_SECONDS = (600, 1200)
 _SOUND_WATCH_SECONDS = 1.0
@@ -137,7 +137,8 @@ class Watch(Generic[_T]):
             "allowWatchBookmarks": "true",
             "timeoutSeconds": str(random.randint(*_WATCH_SECONDS)),
         }
-        with self._api.open(self._request("PartialObjectMetadata", query), timeout=_SILENCE_SECONDS) as answer:
+        request = self._request("PartialObjectMetadata", query)
+        with self._api.open(request, timeout=_SILENCE_SECONDS[self.resource]) as answer:
             self._answer = answer
             self._set_error(None)
             for event in streams.watch_events(answer.chunks()):

@@ -10,7 +10,8 @@ from cni_agent._plugin.protocol import DECODING_FAILURE, MAX_MESSAGE_BYTES, Call
 
 SOCKET_NAME = "agent.sock"
 
-_CHUNK_BYTES = 1 << 16
+_CHUNK_BYTES = 1 << 14
+_RECEIVE_FLAGS = int(socket.MSG_CMSG_CLOEXEC | socket.MSG_DONTWAIT)
 _CREDENTIALS = struct.Struct("iII")  # PID, UID, GID
 _ROOM_FOR_ONE_FD = socket.CMSG_LEN(array.array("i").itemsize)
 
@@ -29,14 +30,19 @@ def receive(connection: socket.socket, deadline: float, fds: list[int] | None = 
     chunks: list[bytes] = []
     size = 0
     while True:
-        connection.settimeout(max(deadline - time.monotonic(), 0.001))
         room = _ROOM_FOR_ONE_FD if fds == [] else 0  # the kernel closes those that find no room
-        chunk, controls, _, _ = connection.recvmsg(_CHUNK_BYTES, room, socket.MSG_CMSG_CLOEXEC)
+        try:  # On a blocking socket this spares a call whose bytes are there already the cost of a timeout.
+            chunk, controls, _, _ = connection.recvmsg(_CHUNK_BYTES, room, _RECEIVE_FLAGS)
+        except BlockingIOError:
+            connection.settimeout(max(deadline - time.monotonic(), 0.001))
+            continue
         for level, kind, data in controls:
             if fds is not None and (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
                 fds.extend(array.array("i", data))
         if not chunk:
             return b"".join(chunks)
+        if connection.timeout is not None:
+            connection.settimeout(max(deadline - time.monotonic(), 0.001))
         chunks.append(chunk)
         size += len(chunk)
         if size > MAX_MESSAGE_BYTES:

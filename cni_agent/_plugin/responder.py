@@ -18,6 +18,7 @@ log = structlog.get_logger()
 
 CLIENT_SECONDS = 10.0
 """How long a client may take to send its request, and again to take the reply."""
+_FITS_ANY_BUFFER = 1024
 
 
 @dataclass(frozen=True)
@@ -30,15 +31,13 @@ class Responder:
         """Read the request, act on it, reply and close. This blocks, so it has a thread to itself."""
         with connection:
             try:
-                if reply := self._reply_to(connection):
-                    connection.settimeout(CLIENT_SECONDS)
-                    connection.sendall(reply, socket.MSG_NOSIGNAL)
+                self._serve(connection)
             except ConnectionError:
                 pass  # a plugin that stopped waiting has told the runtime why
             except OSError as error:
                 log.warning("plugin.connection_failed", cause=describe(error))
 
-    def _reply_to(self, connection: socket.socket) -> bytes | None:
+    def _serve(self, connection: socket.socket) -> None:
         started = time.monotonic()
         fds: list[int] = []
         try:
@@ -46,19 +45,20 @@ class Responder:
                 raise CallError(f"the agent answers only root and its own user, not UID {uid}")
             data = channel.receive(connection, started + CLIENT_SECONDS, fds)
             if not data:
-                return None
+                return
             request = protocol.decode(data)
             if request.get("command") == protocol.REPORT:
-                return self._report()
+                _send(connection, self._report())
+                return
             call = protocol.read_call(request, fds[0] if fds else None)
             if call.command in protocol.NEED_NETNS and _hung_up(connection):
                 # It sat in the backlog for too long. Its sandbox may since have been deleted or replaced.
                 log.warning("plugin.call_abandoned", command=call.command, pod=f"{call.namespace}/{call.name}")
-                return None
-            return self._act_on(call, started)
+                return
+            self._act_on(connection, call, started)
         except CallError as error:
             log.warning("plugin.request_refused", cause=error.message)
-            return protocol.encode_error(error)
+            _send(connection, protocol.encode_error(error))
         finally:
             for fd in fds:
                 os.close(fd)
@@ -70,7 +70,7 @@ class Responder:
             log.exception("plugin.report_crashed")
             return _encode_crash(error)
 
-    def _act_on(self, call: Call, started: float) -> bytes:
+    def _act_on(self, connection: socket.socket, call: Call, started: float) -> None:
         try:
             self.handle(call)
             result, reply = "success", protocol.SUCCESS
@@ -79,11 +79,23 @@ class Responder:
         except Exception as error:
             log.exception("plugin.call_crashed", command=call.command, pod=f"{call.namespace}/{call.name}")
             result, reply = "error", _encode_crash(error)
+        seconds = time.monotonic() - started
         try:
-            self.observe(call.command, result, time.monotonic() - started)
-        except Exception:  # a fault in the metrics must not stop a pod
+            _send(connection, reply)
+        finally:  # afterwards, so that the pod does not wait for it
+            self._observe(call.command, result, seconds)
+
+    def _observe(self, command: str, result: str, seconds: float) -> None:
+        try:
+            self.observe(command, result, seconds)
+        except Exception:  # a fault in the metrics must not end a worker
             log.exception("plugin.observe_crashed")
-        return reply
+
+
+def _send(connection: socket.socket, reply: bytes) -> None:
+    if len(reply) > _FITS_ANY_BUFFER:
+        connection.settimeout(CLIENT_SECONDS)
+    connection.sendall(reply, socket.MSG_NOSIGNAL)
 
 
 def _encode_crash(error: Exception) -> bytes:

@@ -1,35 +1,75 @@
 """Threads for connections, so that none waits for another."""
 
-import queue
 import socket
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+
+from cni_agent._base.errors import describe
+
+_STANDING = 2
+_SHORTAGE_PAUSE_SECONDS = 0.05
 
 
 class Workers:
-    """One standing thread takes a connection if it is free; otherwise a new thread does, and then ends.
+    """The thread that accepts a connection also answers it, having made sure that another is accepting.
 
-    Most calls come one at a time, and starting a thread would be a large part of their cost.
+    Most calls come one at a time, and starting or waking a second thread would be a large part of their cost.
+    `complain` is told why accepting failed, and given an empty text when it works.
     """
 
-    def __init__(self, work: Callable[[socket.socket], None]) -> None:
+    def __init__(
+        self, listener: socket.socket, work: Callable[[socket.socket], None], complain: Callable[[str], None]
+    ) -> None:
+        self._listener = listener
+        self._listener.setblocking(True)
         self._work = work
-        self._busy = threading.Lock()
-        self._next: queue.SimpleQueue[socket.socket | None] = queue.SimpleQueue()
-        threading.Thread(target=self._stand_by, name="plugin-standing", daemon=True).start()
+        self._complain = complain
+        self._started = threading.Event()
+        self._closed = threading.Event()
+        self._lock = threading.Lock()
+        self._accepting = 0
+        for _ in range(_STANDING):
+            self._add_thread()
 
-    def submit(self, connection: socket.socket) -> None:
-        """Raises RuntimeError if a thread is needed and cannot be started."""
-        if self._busy.acquire(blocking=False):
-            self._next.put(connection)
-        else:
-            threading.Thread(target=self._work, args=(connection,), name="plugin-call", daemon=True).start()
+    def start(self) -> None:
+        self._started.set()
 
     def close(self) -> None:
-        """Let the standing thread end once it has finished its work."""
-        self._next.put(None)
+        """Call before the listener is closed. Each thread ends once it has finished its work."""
+        self._closed.set()
+        self._started.set()
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
 
-    def _stand_by(self) -> None:
-        while (connection := self._next.get()) is not None:
+    def _count(self, change: int) -> int:
+        with self._lock:
+            self._accepting += change
+            return self._accepting
+
+    def _add_thread(self) -> None:
+        self._count(+1)
+        try:
+            threading.Thread(target=self._run, name="plugin-call", daemon=True).start()
+        except RuntimeError as error:  # Out of threads: calls wait in the backlog for one that is free.
+            self._count(-1)
+            self._complain(describe(error))
+
+    def _run(self) -> None:
+        self._started.wait()
+        while not self._closed.is_set():
+            try:
+                connection, _ = self._listener.accept()
+            except OSError as error:  # out of descriptors; the plugin waits
+                if not self._closed.is_set():
+                    self._complain(describe(error))
+                    self._closed.wait(_SHORTAGE_PAUSE_SECONDS)
+                continue
+            self._complain("")
+            if self._count(-1) == 0:
+                self._add_thread()
             self._work(connection)
-            self._busy.release()  # skipped if the work raises, so nothing is queued for a dead thread
+            with self._lock:
+                if self._accepting >= _STANDING:
+                    return
+                self._accepting += 1

@@ -119,7 +119,7 @@ def test_an_api_restart_and_an_expired_version_lead_to_a_new_list(node):
 def test_a_silent_watch_times_out_and_a_bookmark_moves_the_version(node, monkeypatch):
     def beat():
         if watches(node):
-            monkeypatch.setattr(watch, "_SILENCE_SECONDS", 30)
+            monkeypatch.setitem(watch._SILENCE_SECONDS, "pods", 30)
         if len(watches(node)) == 3:
             raise SystemExit
 
@@ -128,7 +128,7 @@ def test_a_silent_watch_times_out_and_a_bookmark_moves_the_version(node, monkeyp
             node.api.create_pod("elsewhere", namespace=node.namespace, node="another")
 
     monkeypatch.setattr(watch, "_WATCH_SECONDS", (5, 5))
-    monkeypatch.setattr(watch, "_SILENCE_SECONDS", 0.5)
+    monkeypatch.setitem(watch._SILENCE_SECONDS, "pods", 0.5)
     node.proxy.silence(lambda request: request.is_watch, times=1)
     kubeconfig = node.api.write_kubeconfig(node.directory / "config", server=node.proxy.url)
     api = Api(Credentials(str(kubeconfig), node.directory, "", 0))

@@ -34,6 +34,7 @@ DEBIAN_PACKAGES = {
     "iptables": "iptables",
     "libc6-dev": "/usr/include/stdio.h",
     "mmdebstrap": "mmdebstrap",
+    "musl-tools": "musl-gcc",
     "nftables": "nft",
     "openssl": "openssl",
     "runc": "runc",

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from cni_agent._plugin import PLUGIN_PATH
 from cni_agent._plugin.server import PluginServer
+from tests.lab.wait import until
 
 VERSIONS = ["0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"]
 RESULT = {"cniVersion": "1.1.0", "ips": [{"address": "10.1.0.5/24"}, {"address": "fd00::5/64"}]}
@@ -128,6 +129,10 @@ class Agent:
         self.thread = threading.Thread(target=self.server.serve, args=(lambda: self.beats.append(1),))
         if serving:
             self.thread.start()
+
+    def wait_observed(self, count):
+        """A call is observed just after its reply."""
+        return until(lambda: len(self.observed) >= count and self.observed, f"{count} observed calls")
 
     def _handle(self, call):
         self.calls.append(call)

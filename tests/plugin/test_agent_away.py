@@ -134,7 +134,7 @@ def test_add_asks_again_until_the_agent_is_ready(plugin, agent):
 
     agent.handle = handle
     assert plugin("ADD").passed
-    assert [result for _, result, _ in agent.observed] == ["retry", "retry", "success"]
+    assert [result for _, result, _ in agent.wait_observed(3)] == ["retry", "retry", "success"]
 
 
 def test_add_waits_for_room_in_a_full_backlog(plugin, run_dir):

@@ -198,7 +198,7 @@ def test_a_crash_in_the_handler_is_code_999_and_a_logged_error(plugin, agent):
     with capture_logs() as logs:
         assert "ConnectionResetError: a bug" in plugin("ADD").error(999)
     assert [(entry["event"], entry["log_level"]) for entry in logs] == [("plugin.call_crashed", "error")]
-    assert [result for _, result, _ in agent.observed] == ["error"]
+    assert [result for _, result, _ in agent.wait_observed(1)] == ["error"]
 
 
 def test_calls_are_observed_and_not_logged(plugin, agent, run_dir):
@@ -207,7 +207,10 @@ def test_calls_are_observed_and_not_logged(plugin, agent, run_dir):
         ask_report(run_dir)
         agent.handle = raising(CallError("no rules"))
         plugin("CHECK")
-    assert [(command, result) for command, result, _ in agent.observed] == [("ADD", "success"), ("CHECK", "error")]
+    assert [(command, result) for command, result, _ in agent.wait_observed(2)] == [
+        ("ADD", "success"),
+        ("CHECK", "error"),
+    ]
     assert all(seconds > 0 for _, _, seconds in agent.observed)
     assert logs == []
 
