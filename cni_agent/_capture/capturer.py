@@ -8,10 +8,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+from weakref import WeakKeyDictionary
 
 from cni_agent._base.errors import describe
 from cni_agent._capture.backend import Backend, Driver, Finding, Holds
-from cni_agent._capture.cache import KeyedLock, SizedCache
+from cni_agent._capture.cache import KeyedLock
 from cni_agent._capture.errors import CaptureError
 from cni_agent._capture.families import Coverage, Family, coverage
 from cni_agent._capture.iptables.driver import Iptables
@@ -26,7 +27,6 @@ Choice = Literal["auto", "nftables", "iptables", "iptables-nft", "iptables-legac
 
 _CANDIDATES = {"auto": tuple(Backend), "iptables": (Backend.IPTABLES_NFT, Backend.IPTABLES_LEGACY)}
 _PASSING_SHORTAGES = (errno.ENOMEM, errno.ENOBUFS, errno.EMFILE, errno.ENFILE, errno.EAGAIN)
-_REMEMBERED_PODS = 4096
 
 
 class State(enum.StrEnum):
@@ -97,7 +97,7 @@ class Capturer:
             Backend.IPTABLES_NFT: Iptables("nft"),
             Backend.IPTABLES_LEGACY: Iptables("legacy"),
         }
-        self._verified = SizedCache[bytes, tuple[bytes, int, Backend, Finding]](_REMEMBERED_PODS, lambda _: 1)
+        self._verified = WeakKeyDictionary[Netns, tuple[bytes, int, Backend, Finding]]()
 
     def backend(self) -> Backend:
         """The back end for new rules. An open choice is settled once, by a trial in a scratch namespace."""
@@ -172,17 +172,16 @@ class Capturer:
         return findings
 
     def _recall_or_examine(self, visit: Visit, spec: Spec) -> dict[Backend, Finding]:
-        """Rules that captured at one nftables generation still do so while it lasts."""
-        cookie, generation = visit.route.netns_cookie(), visit.nft_generation()
-        if cookie is None or generation is None:
+        """Rules that captured at one nftables generation still do so while it lasts. The note goes with the Netns."""
+        if (generation := visit.nft_generation()) is None:
             return self._examine(visit, spec)
         state = (generation, hash(spec))
-        if (known := self._verified.get(cookie)) and known[:2] == state:
+        if (known := self._verified.get(visit.netns)) and known[:2] == state:
             return {known[2]: known[3]}
         findings = self._examine(visit, spec)
         backend, best = max(findings.items(), key=lambda item: item[1].holds)
         if best.holds in (Holds.INTACT, Holds.UPSTREAM) and backend is not Backend.IPTABLES_LEGACY:
-            self._verified.put(cookie, (*state, backend, best))
+            self._verified[visit.netns] = (*state, backend, best)
         return findings
 
     def _judge(self, survey: _Survey) -> Inspection:

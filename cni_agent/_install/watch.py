@@ -10,7 +10,7 @@ from cni_agent._base.errors import describe
 from cni_agent._install.atomic import SCRATCH_PREFIX
 
 # watchfiles sleeps in steps and reports a change one to two steps after it; each step costs idle CPU.
-_STEP_MS = 10
+_STEP_MS = 12
 
 
 class _Session:

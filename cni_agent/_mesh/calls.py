@@ -1,6 +1,7 @@
 """Answers the plugin: ADD captures a pod or fails it, CHECK reads the kernel, DEL lets go."""
 
 import contextlib
+import dataclasses
 import os
 import threading
 import time
@@ -23,6 +24,8 @@ from cni_agent._mesh.ledger import Entry
 from cni_agent._mesh.parts import Parts
 from cni_agent._plugin import protocol
 from cni_agent._plugin.protocol import Call, CallError
+
+_CHECK_ACK_SECONDS = 1.0
 
 log = structlog.get_logger()
 
@@ -70,6 +73,8 @@ class Calls:
             known = parts.ledger.get(pod.uid)
             is_repeat = known is not None and known.container_id == call.container_id
             verdict = self._verdict(pod, known if is_repeat else None)
+            if known is not None and is_repeat and known.interface not in ("", call.interface):
+                call = dataclasses.replace(call, interface=known.interface, ips=known.ips)
             if known is not None and not is_repeat:
                 self._recheck(pod.key, pod.uid)  # The call may be a late one, for a sandbox that is gone.
                 if type(verdict) is not type(known.policy):
@@ -101,9 +106,8 @@ class Calls:
             applied = self._parts.capturer.apply(netns, policy)
             unless_kept.pop_all()
         mount_name = call.netns_path.rpartition("/")[2]
-        entry = Entry(
-            pod.uid, pod.key, policy, call.container_id, mount_name, call.ips, netns=netns, outdated_ips=pod.ips
-        )
+        entry = Entry(pod.uid, pod.key, policy, call.container_id, mount_name, call.ips, call.interface, netns=netns)
+        entry.outdated_ips = pod.ips
         entry.state, entry.detail = entry.standing(applied.uncaptured)
         entry.verified = time.time()
         return self._parts.ledger.put(entry), applied
@@ -140,11 +144,13 @@ class Calls:
         if not found.ok:
             self._recheck(f"{call.namespace}/{call.name}", uid)
             raise CallError(f"the pod {call.namespace}/{call.name} is not captured: {found.detail}")
+        if isinstance(policy, AmbientPolicy) and parts.ambient is not None:
+            parts.ambient.zds.wait_acknowledged(uid, _CHECK_ACK_SECONDS)
 
     def _delete(self, call: Call) -> None:
         """Only the sandbox that we know is let go: a late DEL may be for the pod's previous one."""
         ledger = self._parts.ledger
-        if entry := ledger.of_sandbox(call.container_id):
+        if (entry := ledger.of_sandbox(call.container_id)) and entry.interface in ("", call.interface):
             with ledger.turn(entry.uid):
                 if ledger.get(entry.uid) is entry:
                     ledger.note_ended(entry.uid)

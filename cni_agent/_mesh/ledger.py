@@ -49,6 +49,8 @@ class Entry:
     container_id: str = ""
     mount_name: str = ""
     ips: tuple[str, ...] = ()
+    interface: str = ""
+    """That of the first ADD. Under Multus a sandbox may have more, which come and go."""
     older_connections: frozenset[int] = frozenset()
     # The rest is not stored.
     netns: Netns | None = None
@@ -187,6 +189,7 @@ def _encode(entry: Entry) -> bytes:
         "container_id": entry.container_id,
         "mount_name": entry.mount_name,
         "ips": entry.ips,
+        "interface": entry.interface,
         "older_connections": sorted(entry.older_connections),
     }
     return f'{json.dumps(record)[:-1]}, "policy": {_policy_json(entry.policy)}}}\n'.encode()
@@ -212,5 +215,6 @@ def _decode(data: bytes) -> Entry:
         container_id=str(record["container_id"]),
         mount_name=str(record["mount_name"]),
         ips=tuple(map(str, record["ips"])),
+        interface=str(record["interface"]),
         older_connections=frozenset(map(int, record["older_connections"])),
     )

@@ -1,5 +1,8 @@
 """Finds the network namespace of a running pod, from the host's processes and bind mounts."""
 
+# A Path costs more than the stat that it is for, and interns each name that passes through it.
+# ruff: noqa: PTH116, PTH123, PTH208
+
 import contextlib
 import math
 import os
@@ -29,14 +32,14 @@ _CLOCK_SLACK_SECONDS = 2.0
 
 @dataclass(slots=True)
 class _Sighting:
-    mounts: list[Path] = field(default_factory=list)
+    mounts: list[str] = field(default_factory=list)
     processes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
 class _Candidate:
     identity: Identity
-    paths: list[Path]
+    paths: list[str]
     mount_names: frozenset[str]
     owner: str
     """The UID, without separators, of the pod that its oldest processes belong to; empty if they do not tell."""
@@ -106,9 +109,8 @@ class Scan:
         finder, sightings = self._finder, dict[Identity, _Sighting]()
         for name in _list(finder.netns_dir):
             with contextlib.suppress(OSError):
-                sightings.setdefault(Identity.of(finder.netns_dir / name), _Sighting()).mounts.append(
-                    finder.netns_dir / name
-                )
+                mount = f"{finder.netns_dir}/{name}"
+                sightings.setdefault(Identity.of(mount), _Sighting()).mounts.append(mount)
         for name in filter(str.isdecimal, _list(finder.proc_dir)):
             try:
                 identity = Identity.of(f"{finder.proc_dir}/{name}/ns/net")
@@ -135,12 +137,12 @@ class Scan:
         return index
 
     def _describe(self, identity: Identity, sighting: _Sighting) -> _Candidate:
-        processes = (self._finder.proc_dir / name for name in sighting.processes)
+        processes = (f"{self._finder.proc_dir}/{name}" for name in sighting.processes)
         oldest = sorted((_start_time(process), process) for process in processes)[:_MAX_PROCESSES_ASKED]
         return _Candidate(
             identity,
-            paths=[*sighting.mounts, *(process / "ns/net" for _, process in oldest)],
-            mount_names=frozenset(mount.name for mount in sighting.mounts),
+            paths=[*sighting.mounts, *(f"{process}/ns/net" for _, process in oldest)],
+            mount_names=frozenset(mount.rpartition("/")[2] for mount in sighting.mounts),
             owner=next(filter(None, (_pod_uid(process) for _, process in oldest)), ""),
             created=min(map(_mount_time, sighting.mounts)) if sighting.mounts else oldest[0][0],
         )
@@ -150,7 +152,7 @@ def holds_address(netns: Netns, ips: Collection[str]) -> bool:
     return not {str(address) for address in netns.addresses()}.isdisjoint(map(_canonical, ips))
 
 
-def _open(identity: Identity, paths: list[Path]) -> Netns | None:
+def _open(identity: Identity, paths: list[str]) -> Netns | None:
     """Through the first path that still leads to it; a process may have ended and its ID been reused."""
     for path in paths:
         with contextlib.suppress(CaptureError):
@@ -163,34 +165,35 @@ def _open(identity: Identity, paths: list[Path]) -> Netns | None:
 
 def _list(directory: Path) -> list[str]:
     try:
-        return os.listdir(directory)  # noqa: PTH208 (a Path for each process costs more than its stat)
+        return os.listdir(directory)
     except OSError:
         return []
 
 
-def _read(path: Path) -> str:
+def _read(path: str) -> str:
     try:
-        return path.read_bytes().decode("latin-1")
+        with open(path, "rb") as file:
+            return file.read().decode("latin-1")
     except OSError:
         return ""
 
 
-def _start_time(process: Path) -> float:
-    fields = _read(process / "stat").rpartition(")")[2].split()
+def _start_time(process: str) -> float:
+    fields = _read(f"{process}/stat").rpartition(")")[2].split()
     boot = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
     return boot + int(fields[19]) / os.sysconf("SC_CLK_TCK") if len(fields) > 19 else math.inf
 
 
-def _mount_time(mount: Path) -> float:
+def _mount_time(mount: str) -> float:
     try:
-        return mount.stat().st_ctime
+        return os.stat(mount).st_ctime
     except OSError:
         return math.inf
 
 
-def _pod_uid(process: Path) -> str:
+def _pod_uid(process: str) -> str:
     """From the cgroup; where pods have none of their own, from the hosts file that the kubelet mounts."""
-    uids = _CGROUP_UID.findall(_read(process / "cgroup")) or _HOSTS_FILE_UID.findall(_read(process / "mountinfo"))
+    uids = _CGROUP_UID.findall(_read(f"{process}/cgroup")) or _HOSTS_FILE_UID.findall(_read(f"{process}/mountinfo"))
     return _bare(uids[-1]) if uids else ""
 
 

@@ -257,3 +257,18 @@ def test_with_ambient_turned_off_an_enrolled_pod_is_reported(node, ztunnel):
     wait_annotation(start(node).running("web", AMBIENT), "enabled")
     node.agent.stop()
     assert "ambient mode is off" in node.start().wait_state("web", "pending")["detail"]
+
+
+def test_a_second_interface_comes_and_goes_without_touching_the_enrolment(node, ztunnel):
+    pod = start(node).sandbox(node.create_pod("web", AMBIENT))
+    second = {"interface": "net1", "prevResult": {"ips": [{"address": "192.0.2.7/24"}]}}
+    assert [pod.call("ADD"), pod.call("ADD", **second), pod.call("DEL", **second)] == [None] * 3
+    assert (list(node.states()), probe_set(node)) == (["web"], {pod.ips[0]: pod.uid})
+
+
+def test_check_fails_while_no_ztunnel_serves_the_pod(node, ztunnel):
+    pod = start(node).sandbox(node.create_pod("web", AMBIENT))
+    assert pod.call("ADD") is None
+    ztunnel.close()
+    node.agent.until(lambda: not node.agent.report()["ztunnels"], "ztunnel to be gone")
+    assert "no ztunnel is connected" in pod.call("CHECK")["msg"]

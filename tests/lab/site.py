@@ -176,14 +176,14 @@ class Sandbox:
             addresses = (f"address add {ip} dev eth0 {'nodad' * (':' in ip)}" for ip in self.ips)
             self.netns.ip("link add eth0 type veth peer name peer0", "link set eth0 up", *addresses)
 
-    def command(self, verb, *, uid=None, netns_path=None, **entry):
+    def command(self, verb, *, uid=None, netns_path=None, interface="eth0", **entry):
         """The environment and the input of a call, as a runtime would make it from the agent's config."""
         pod = f"K8S_POD_NAMESPACE={self.namespace};K8S_POD_NAME={self.name}"
         env = {
             "CNI_COMMAND": verb,
             "CNI_CONTAINERID": self.container_id,
             "CNI_NETNS": netns_path or self.netns.path,
-            "CNI_IFNAME": "eth0",
+            "CNI_IFNAME": interface,
             "CNI_PATH": str(self.node.agent.bin),
             "CNI_ARGS": f"IgnoreUnknown=1;{pod};K8S_POD_UID={self.uid if uid is None else uid}",
         }

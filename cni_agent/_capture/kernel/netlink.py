@@ -8,7 +8,6 @@ import os
 import socket
 import struct
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Any
 
 from pyroute2.netlink import NLM_F_DUMP_INTR, NLM_F_MULTI, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR
@@ -20,7 +19,7 @@ _ATTRIBUTE = struct.Struct("=HH")
 _CODE = struct.Struct("=i")
 _TYPE_BITS = 0x3FFF
 _SOL_NETLINK, _NETLINK_CAP_ACK = 270, 10
-_SO_SNDBUFFORCE, _SO_NETNS_COOKIE = 32, 71
+_SO_SNDBUFFORCE = 32
 _LARGEST_REPLY = 32768
 _SMALL_REQUEST = 32768
 _DUMP_TRIES = 5
@@ -59,12 +58,6 @@ class Netlink:
 
     def close(self) -> None:
         self._socket.close()
-
-    def netns_cookie(self) -> bytes | None:
-        """Unlike the inode, this is never given to a later namespace. Linux has it since 5.14."""
-        with suppress(OSError):
-            return self._socket.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8)
-        return None
 
     def query(self, request: bytes) -> list[bytes]:
         """The payload of each message that answers a get or a dump."""
