@@ -31,6 +31,8 @@ MERGE_PATCH = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 RBAC = "/apis/rbac.authorization.k8s.io/v1"
+_NETNS = Path("/proc/thread-self/ns/net")
+_MACHINE_NETNS = _NETNS.stat().st_ino
 _ETCD = "http://127.0.0.1:2379"
 _USERS = "kube-public"  # the namespace of the service accounts behind `token_for`
 
@@ -62,8 +64,7 @@ class ControlPlane:
     """
 
     def __init__(self, directory, *, watch_cache=True, address="127.0.0.1", with_controllers=False, launcher=()):
-        own, parents = Path("/proc/thread-self/ns/net"), Path(f"/proc/{os.getppid() or 1}/ns/net")
-        assert not own.samefile(parents), "start a ControlPlane inside Namespace().entered()"
+        assert _NETNS.stat().st_ino != _MACHINE_NETNS, "start a ControlPlane inside Namespace().entered()"
         for name in ("etcd", "kube-apiserver", "openssl", "setpriv"):
             needs.program(name)
         self.directory = Path(directory)
