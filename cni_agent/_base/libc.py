@@ -6,7 +6,7 @@ import os
 _libc = ctypes.CDLL(None, use_errno=True)
 
 _AT_FDCWD = -100
-_CLONE_NEWNET = 0x40000000
+CLONE_NEWNET = 0x40000000
 _M_ARENA_MAX = -8
 RENAME_NOREPLACE = 1
 RENAME_EXCHANGE = 2
@@ -24,7 +24,12 @@ def renameat2(source: os.PathLike[str], target: os.PathLike[str], flags: int) ->
 
 def enter_netns(fd: int) -> None:
     """Move the calling thread, and no other, into a network namespace."""
-    _check(_libc.setns(fd, _CLONE_NEWNET))
+    _check(_libc.setns(fd, CLONE_NEWNET))
+
+
+def enter_new_netns() -> None:
+    """Move the calling thread, and no other, into a new and empty network namespace."""
+    _check(_libc.unshare(CLONE_NEWNET))
 
 
 def share_one_heap() -> None:

@@ -47,7 +47,6 @@ class Pod:
     scheduler: str = ""
     restart_policy: str = ""
     host_network: bool = False
-    host_users: bool = True
     has_istio_init: bool = False
     proxy: Proxy | None = None
     phase: str = ""
@@ -89,7 +88,6 @@ def read_pod(raw: Mapping[str, Any], *, also_keep: str = "") -> Pod:
         scheduler=sys.intern(spec.get("schedulerName") or ""),
         restart_policy=sys.intern(spec.get("restartPolicy") or ""),
         host_network=bool(spec.get("hostNetwork")),
-        host_users=spec.get("hostUsers") is not False,
         has_istio_init="istio-init" in containers,
         proxy=_read_proxy(containers["istio-proxy"]) if "istio-proxy" in containers else None,
         phase=sys.intern(status.get("phase") or ""),

@@ -1,6 +1,5 @@
 """Network namespaces, held by descriptor."""
 
-import ctypes
 import fcntl
 import os
 from collections.abc import Iterator
@@ -9,14 +8,13 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from cni_agent._base.errors import describe
-from cni_agent._base.libc import enter_netns
+from cni_agent._base.libc import CLONE_NEWNET, enter_netns, enter_new_netns
 from cni_agent._capture.errors import CaptureError, NetnsMissing, NetnsRefused, NotANetns
 from cni_agent._capture.families import Address
 from cni_agent._capture.kernel.addresses import read_addresses
 from cni_agent._capture.kernel.netlink import ROUTE, Netlink
 
 _CURRENT = "/proc/thread-self/ns/net"
-_CLONE_NEWNET = 0x40000000
 _NS_GET_USERNS, _NS_GET_NSTYPE = 0xB701, 0xB703
 
 
@@ -38,7 +36,7 @@ class Netns:
     def __init__(self, fd: int, name: str = "the descriptor") -> None:
         """Take over `fd`. It is closed even if it turns out to be something else."""
         try:
-            is_netns = fcntl.ioctl(fd, _NS_GET_NSTYPE) == _CLONE_NEWNET
+            is_netns = fcntl.ioctl(fd, _NS_GET_NSTYPE) == CLONE_NEWNET
         except OSError:
             is_netns = False
         if not is_netns:
@@ -61,8 +59,10 @@ class Netns:
     def scratch(cls) -> Self:
         """A new, empty namespace that nothing else can see."""
         with _returning():
-            if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNET) != 0:
-                raise CaptureError(f"cannot make a network namespace: {os.strerror(ctypes.get_errno())}")
+            try:
+                enter_new_netns()
+            except OSError as error:
+                raise CaptureError(f"cannot make a network namespace: {describe(error)}") from error
             return cls.open(_CURRENT)
 
     def fileno(self) -> int:

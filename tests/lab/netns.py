@@ -1,14 +1,12 @@
 """Private network namespaces that have no name on the machine and end with their last descriptor."""
 
-import ctypes
 import os
 import subprocess
 from contextlib import contextmanager
 
-from cni_agent._base.libc import enter_netns
+from cni_agent._base.libc import enter_netns, enter_new_netns
 from tests.lab import needs
 
-_CLONE_NEWNET = 0x40000000
 _CURRENT = "/proc/thread-self/ns/net"
 
 
@@ -28,8 +26,7 @@ class Namespace:
     def __init__(self):
         needs.root()
         with _returning():
-            if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNET) != 0:
-                raise OSError(ctypes.get_errno(), "unshare")
+            enter_new_netns()
             self.fd = os.open(_CURRENT, os.O_RDONLY)
         self.path = f"/proc/{os.getpid()}/fd/{self.fd}"
         self.ip("link set lo up")
